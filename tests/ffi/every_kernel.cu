@@ -71,7 +71,7 @@ int run(Call& call, Action action) {
   const size_t count = call.leaves.size();
   StepScalars step{action, 1, 7, 1.0f, 0.5f, 1.0f, -0.1f, 0.1f, 7.0f};
   memset(step.rule_words, 0x3C, sizeof(step.rule_words));
-  call.operands = {on_device(step), on_device(LeafScalars{0, 1.0f}), filled<Accumulator>(count),
+  call.operands = {on_device(step), filled<LeafScalars>(count), filled<Accumulator>(count),
                    filled<LeafStats>(count)};
   cuda::inject_delay(nullptr);
   cuda::clear_accumulators(call, nullptr);
