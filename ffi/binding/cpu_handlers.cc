@@ -22,7 +22,10 @@ void copy_done(const Frame& frame) {
   for (const Copy& copy :
        transfer.copies(transfer.index ? *transfer.index : transfer.fixed_index)) {
     faults.disturb_worker();
-    std::memcpy(copy.to, copy.from, copy.bytes);
+    for (int64_t row = 0; row < copy.rows; ++row) {
+      const Copy one = copy.row(row);
+      std::memcpy(one.to, one.from, one.bytes);
+    }
   }
 }
 

@@ -96,18 +96,14 @@ Transfer Frame::transfer() const {
   const auto axes = attribute<ffi::Span<const int64_t>>("axes");
   for (size_t i = 0; i < axes.size(); ++i) {
     const ffi::AnyBuffer &stack = buffers_.at(stacks + i), &layer = buffers_.at(layers + i);
-    // Under vmap there are axes in front of that of the layers, and a slice for each row.
+    if (layer.size_bytes() == 0) continue;
     const auto shape = stack.dimensions();
-    const bool whole = axes[i] < 0;
-    const int64_t rows = std::reduce(shape.begin(), shape.begin() + (whole ? 0 : axes[i]),
+    const int64_t rows = std::reduce(shape.begin(), shape.begin() + at_least<int64_t>(axes[i], 0),
                                      int64_t{1}, std::multiplies());
-    const int64_t length = whole ? 1 : shape[axes[i]];
-    const int64_t bytes = layer.size_bytes() / at_least<int64_t>(rows, 1);
-    char* const first = typed<char>(stack, rows * length * bytes);
-    for (int64_t row = 0; row < rows; ++row) {
-      transfer.slices.push_back({first + row * length * bytes,
-                                 typed<char>(layer, rows * bytes) + row * bytes, bytes, length});
-    }
+    const int64_t length = stack.size_bytes() / layer.size_bytes();
+    const int64_t bytes = layer.size_bytes() / rows;
+    transfer.slices.push_back({typed<char>(stack, rows * length * bytes),
+                               typed<char>(layer, rows * bytes), bytes, length, rows});
   }
   return transfer;
 }

@@ -125,7 +125,7 @@ class IeeeArithmetic {
 void run_blocks(Pass pass, const Work& work, Accumulator& accumulator) {
   const IeeeArithmetic ieee;
   visit(pass, [&]<class P>(P) {
-    visit<P>(kind_of(work.leaf), [&](auto kind) {
+    visit<P, false>(kind_of(work.leaf), [&](auto kind) {
 #ifdef __x86_64__
       if (chosen == kAvx512) return loop_avx512<P, kind>(work, accumulator);
       if (chosen == kAvx2) return loop_avx2<P, kind>(work, accumulator);

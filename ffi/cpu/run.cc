@@ -61,7 +61,7 @@ void run_on_host(const Call& call, int threads) {
   for (const Leaf& leaf : call.leaves) {
     operands.stats[leaf.row] = call.pass.report(operands.accumulators[leaf.row]);
   }
-  if (call.counts_step && operands.steps[0].action == Action::kApply) ++counters[kSteps];
+  if (call.counts_step && operands.begins_step()) ++counters[kSteps];
 }
 
 }  // namespace jo

@@ -1,5 +1,7 @@
 #include "cuda/device.h"
 
+#include <algorithm>
+
 #include "core/faults.h"
 #include "cuda/kernels.h"
 
@@ -7,6 +9,7 @@ namespace jo::cuda {
 namespace {
 
 constexpr auto kNoSuchKind = static_cast<cudaMemcpyKind>(7);
+constexpr int64_t kLargestPitch = INT32_MAX;  // of CUDA's strided copies
 
 std::mutex devices_mutex;
 auto& devices = *new std::vector<Device*>;
@@ -15,8 +18,17 @@ void copy(std::span<const Copy> copies, cudaStream_t stream, Counter bytes, Coun
   inject_delay(stream);
   for (const Copy& copy : copies) {
     const auto kind = Faults::is_due(faults.failing_copy) ? kNoSuchKind : cudaMemcpyDefault;
-    check(cudaMemcpyAsync(copy.to, copy.from, copy.bytes, kind, stream), "copy");
-    counters[bytes] += copy.bytes;
+    if (copy.rows > 1 && std::max(copy.to_pitch, copy.from_pitch) <= kLargestPitch) {
+      check(cudaMemcpy2DAsync(copy.to, copy.to_pitch, copy.from, copy.from_pitch, copy.bytes,
+                              copy.rows, kind, stream),
+            "copy");
+    } else {
+      for (int64_t i = 0; i < copy.rows; ++i) {
+        const Copy row = copy.row(i);
+        check(cudaMemcpyAsync(row.to, row.from, row.bytes, kind, stream), "copy");
+      }
+    }
+    counters[bytes] += copy.bytes * copy.rows;
     ++counters[count];
   }
 }

@@ -108,7 +108,7 @@ __device__ __forceinline__ void count_traffic(const Batch& batch, const Leaf& le
   if (!leaf.on_host) return;
   const StepScalars& step = batch.operands.steps[leaf.step];
 #pragma unroll 1
-  for (int role = kSum; role < kRoles; ++role) {
+  for (int role = 0; role < kRoles; ++role) {
     if (!leaf.is_on_host(role)) continue;
     const Word bytes = leaf.bytes(role, leaf.blocks).size();
     if (batch.pass.reads(role, step)) atomicAdd(device_counters + kBytesToDevice, bytes);
@@ -174,7 +174,7 @@ __global__ void stats_kernel(Pass pass, Operands operands, const Accumulator* ho
   __syncthreads();
   if (threadIdx.x != 0) return;
   operands.stats[blockIdx.x] = pass.report(accumulator);
-  if (counts_step && blockIdx.x == 0 && operands.steps[0].action == Action::kApply) {
+  if (counts_step && blockIdx.x == 0 && operands.begins_step()) {
     atomicAdd(device_counters + kSteps, Word{1});
   }
 }
@@ -261,8 +261,8 @@ void launch(Pass pass, std::span<const Leaf> leaves, const Operands& operands, c
       const auto flush = [&] {
         if (batch.count == 0) return;
         visit(pass, [&]<class P>(P) {
-          visit<P>(kind,
-                   [&](auto k) { launch_batch<P, decltype(k)::value>(batch, pcie_grid, stream); });
+          visit<P, true>(
+              kind, [&](auto k) { launch_batch<P, decltype(k)::value>(batch, pcie_grid, stream); });
         });
         batch.count = 0;
       };

@@ -16,7 +16,7 @@ struct Tuning {
 template <class P>
 constexpr Tuning tuning_of(Kind kind) {
   if (kind == Kind::kAny) return {5, 1, 1, 264};
-  if (kind == Kind::kInt8) return {5, 2, 1, 396};
+  if (has_codes(kind)) return {5, 2, 1, 396};
   if (kind == Kind::kBfloat16) return {4, 2, 1, 96};
   if (std::is_same_v<P, FinishPass>) return {8, 0, 1, 48};
   if (!kAppliesRule<P>) return {8, 3, 2, 48};

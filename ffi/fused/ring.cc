@@ -21,7 +21,9 @@ Ring::Ring(Device& device) : device_(device) {
 void Ring::launch(Pass pass, const Leaf& leaf, const Operands& operands) {
   if (leaf.blocks.size() <= 0) return;
   int block_bytes = 0;
-  for (int role = kSum; role < kRoles; ++role) block_bytes += leaf.block_bytes(role);
+  for (int role = 0; role < kRoles; ++role) {
+    if (role != kResult && leaf.is_on_host(role)) block_bytes += leaf.block_bytes(role);
+  }
   const int64_t room = kSlotBytes - kRoles * kAlignment;
   const int64_t chunks = ceil_div(leaf.blocks.size(), room / block_bytes);
   const int64_t blocks = ceil_div(leaf.blocks.size(), chunks);
@@ -34,12 +36,15 @@ void Ring::launch(Pass pass, const Leaf& leaf, const Operands& operands) {
     Leaf chunk = leaf;
     chunk.blocks = {begin, at_most(begin + blocks, leaf.blocks.end)};
     std::vector<Copy> in, out;
-    for (int role = kSum; role < kRoles; ++role) {
-      if (!leaf.is_on_host(role)) continue;
+    for (int role = 0; role < kRoles; ++role) {
+      if (role == kResult || !leaf.is_on_host(role)) continue;
       const Span bytes = leaf.bytes(role, chunk.blocks);
       char* const host = leaf.data[role] + bytes.begin;
       in.push_back({free, host, bytes.size()});
-      if (pass.writes(role, applies)) out.push_back({host, free, bytes.size()});
+      // A result on the host overwrites the gradient or the parameter.
+      const bool is_result = leaf.data[role] == leaf.data[kResult];
+      if (is_result || pass.writes(role, applies)) out.push_back({host, free, bytes.size()});
+      if (is_result) chunk.redirect(kResult, bytes.begin, free);
       chunk.redirect(role, bytes.begin, free);
       free += round_up(bytes.size(), kAlignment);
     }

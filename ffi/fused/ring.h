@@ -1,5 +1,5 @@
-// The copy-engine transport. Chunks of state pass through a small ring of device buffers, so PCIe
-// is kept busy without taking multiprocessors from the model's matrix products.
+// The copy-engine transport. Chunks of host arrays pass through a small ring of device buffers, so
+// PCIe is kept busy without taking multiprocessors from the model's matrix products.
 #pragma once
 
 #include <memory>

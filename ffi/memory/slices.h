@@ -12,12 +12,13 @@ namespace jo {
 
 enum class Direction { kToDevice, kToHost };
 
-// A whole array is the one slice of a stack of one.
+// The stack is `rows` x `layers` x `bytes`. A whole array is the one slice of a stack of one.
 struct Slice {
-  char* stack;    // in host memory
-  char* layer;    // in device memory
-  int64_t bytes;  // of one layer
+  char* stack;  // in host memory
+  char* layer;  // in device memory
+  int64_t bytes;
   int64_t layers;
+  int64_t rows = 1;
 
   bool operator==(const Slice&) const = default;
 };
@@ -28,7 +29,7 @@ struct Transfer {
   const void* token;
   const int32_t* index;  // in device memory; null if the layer is `fixed_index`
   int64_t fixed_index;
-  std::string_view tag;  // under which stats() counts what goes to the host
+  std::string_view tag;  // under which stats() counts the stacks, if they are XLA's own
 
   // The copies to make, which are counted. A loop's first or last layer has no neighbour to move,
   // so an index outside the stack gives none.
@@ -37,9 +38,11 @@ struct Transfer {
     for (const Slice& slice : slices) {
       if (at < 0 || at >= slice.layers) continue;
       char* const host = slice.stack + at * slice.bytes;
-      all.push_back(direction == Direction::kToDevice ? Copy{slice.layer, host, slice.bytes}
-                                                      : Copy{host, slice.layer, slice.bytes});
-      if (tag == "activations") counters[kParkedBytes] += slice.bytes;
+      const int64_t bytes = slice.bytes, pitch = bytes * slice.layers;
+      all.push_back(direction == Direction::kToDevice
+                        ? Copy{slice.layer, host, bytes, slice.rows, bytes, pitch}
+                        : Copy{host, slice.layer, bytes, slice.rows, pitch, bytes});
+      if (tag == "activations") counters[kParkedBytes] += bytes * slice.rows;
     }
     return all;
   }

@@ -38,7 +38,9 @@ auto& footprints = *new std::map<std::string, Footprint>;
 void note_footprint(const Transfer& transfer) {
   std::lock_guard lock(footprints_mutex);
   Footprint& footprint = footprints[std::string(transfer.tag)];
-  for (const Slice& slice : transfer.slices) footprint.add(slice.stack, slice.bytes * slice.layers);
+  for (const Slice& slice : transfer.slices) {
+    footprint.add(slice.stack, slice.rows * slice.layers * slice.bytes);
+  }
 }
 
 struct PendingTransfer final : PendingOp {
@@ -91,7 +93,7 @@ void copy_done(const Transfer& transfer, cudaStream_t stream) {
   pending->ready.hold(side);
   (fetches ? queue_uploads : queue_downloads)(transfer.copies(index), side);
   side.join_point().join(stream, fetches ? Wait::kFetch : Wait::kStore);
-  if (!fetches) note_footprint(transfer);
+  if (!fetches && !transfer.tag.empty()) note_footprint(transfer);
 }
 
 std::map<std::string, int64_t> borrowed_bytes() {

@@ -71,10 +71,21 @@ inline cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return cudaEventSynchronize(&event);
 }
 
+inline cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch,
+                                     size_t bytes, size_t rows, cudaMemcpyKind kind,
+                                     cudaStream_t stream) {
+  if (kind > cudaMemcpyDefault) return cudaErrorInvalidValue;
+  return enqueue_work(stream, [=] {
+    for (size_t i = 0; i < rows; ++i) {
+      std::memcpy(static_cast<char*>(to) + i * to_pitch,
+                  static_cast<const char*>(from) + i * from_pitch, bytes);
+    }
+  });
+}
+
 inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                                    cudaStream_t stream) {
-  if (kind > cudaMemcpyDefault) return cudaErrorInvalidValue;
-  return enqueue_work(stream, [=] { std::memcpy(to, from, bytes); });
+  return cudaMemcpy2DAsync(to, bytes, from, bytes, bytes, 1, kind, stream);
 }
 
 inline cudaError_t cudaMemsetAsync(void* data, int byte, size_t bytes, cudaStream_t stream) {

@@ -37,7 +37,7 @@ void report(const Call& call, const Accumulator* host_accumulators, cudaStream_t
       if (host_accumulators) total.merge(host_accumulators[leaf.row]);
       call.operands.stats[leaf.row] = call.pass.report(total);
     }
-    if (call.counts_step && call.operands.steps[0].action == Action::kApply) ++counters[kSteps];
+    if (call.counts_step && call.operands.begins_step()) ++counters[kSteps];
   });
 }
 

@@ -17,16 +17,6 @@ JO_HOST_DEVICE void apply_rule(const Rule& rule, Tile<N>& g, Tile<N>* moments,
   for (int i = 0; i < N; ++i) g[i] = rule(g[i], moments[K][i]...);
 }
 
-// A call that is skipped or only accumulates.
-template <int Sums, int N>
-JO_HOST_DEVICE void collect(const Work& work, const Place& at, Partial<Sums, N>& partial) {
-  Tile<N> g;
-  load(work.leaf.array(kGradient), at, g);
-  sum_gradient(work, at, g);
-  if (work.step.action == Action::kAccumulate) store(work.leaf.array(kSum), at, g);
-  average_gradient(work, g, partial);
-}
-
 // Advances the moments, and leaves the direction in `u`.
 template <class Rule, int Sums, int N>
 JO_HOST_DEVICE void direct(const Work& work, const Place& at, Weight<N>& weight, Tile<N>& u,
@@ -72,7 +62,7 @@ struct UpdatePass {
   template <int N>
   static JO_HOST_DEVICE void tile(const Work& work, const Place& at, Partial<kSums, N>& partial) {
     if (work.step.action != Action::kApply) {
-      descent::collect(work, at, partial);
+      MeasurePass::tile(work, at, partial);
       return hold_still<N>(work.leaf, at);
     }
     Weight<N> weight;
@@ -89,7 +79,7 @@ struct DirectionPass {
 
   template <int N>
   static JO_HOST_DEVICE void tile(const Work& work, const Place& at, Partial<kSums, N>& partial) {
-    if (work.step.action != Action::kApply) return descent::collect(work, at, partial);
+    if (work.step.action != Action::kApply) return MeasurePass::tile(work, at, partial);
     Weight<N> weight;
     Tile<N> u;
     descent::direct<Rule>(work, at, weight, u, partial);

@@ -26,15 +26,17 @@ JO_HOST_DEVICE void average_gradient(const Work& work, Tile<N>& g, Partial<Sums,
   partial.add_squares(kOfGradient, g);
 }
 
-// The norm that a clip or a finiteness check needs before any update.
+// The norm that a clip or a finiteness check needs before any update. With Action::kAccumulate it
+// also stores the sum.
 struct MeasurePass {
   static constexpr int kSums = 1;
 
-  template <int N>
-  static JO_HOST_DEVICE void tile(const Work& work, const Place& at, Partial<kSums, N>& partial) {
+  template <int Sums, int N>
+  static JO_HOST_DEVICE void tile(const Work& work, const Place& at, Partial<Sums, N>& partial) {
     Tile<N> g;
     load(work.leaf.array(kGradient), at, g);
     sum_gradient(work, at, g);
+    if (work.step.action == Action::kAccumulate) store(work.leaf.array(kSum), at, g);
     average_gradient(work, g, partial);
   }
 };

@@ -20,12 +20,13 @@ struct Pass {
 
   bool applies_rule() const { return stage == Stage::kUpdate || stage == Stage::kDirection; }
 
-  // What a transport must move of a state array.
+  // What a transport must move of an array. The result counts apart from what it overwrites.
   JO_HOST_DEVICE bool reads(int role, const StepScalars& step) const {
+    if (role == kGradient || role == kResult) return role == kGradient;
     return role == kSum ? step.summed > 0 : step.action == Action::kApply;
   }
   JO_HOST_DEVICE bool writes(int role, const StepScalars& step) const {
-    if (stage == Stage::kMeasure) return false;
+    if (role < kResult) return false;
     if (role == kSum) return step.action == Action::kAccumulate;
     return step.action == Action::kApply && (role != kRemainder || stage != Stage::kDirection);
   }
@@ -72,6 +73,10 @@ struct Operands {
   const LeafScalars* scalars;
   Accumulator* accumulators;
   LeafStats* stats;
+
+  JO_HOST_DEVICE bool begins_step() const {
+    return steps[0].action == Action::kApply && scalars[0].layer == 0;
+  }
 };
 
 // One call from XLA.

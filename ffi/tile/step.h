@@ -32,7 +32,8 @@ struct StepScalars {
 
 struct LeafScalars {
   JO_FIELDS(uint32_t origin;  // the index in the whole leaf of this shard's first element
-            float factor;);  // what the pass before found, such as LAMB's trust ratio
+            float factor;  // what the pass before found, such as LAMB's trust ratio
+            uint32_t layer;);  // if a loop takes the leaf layer by layer; only the first counts a step
 };
 
 // All that a tile needs but its place.

@@ -16,6 +16,8 @@ struct Formats {
 constexpr Formats kFormats[] = {{kFloat32, kAbsent, kFloat32, kFloat32},
                                 {kBfloat16, kFloat32, kFloat32, kFloat32},
                                 {kFloat32, kAbsent, kSignedCodes, kRootCodes},
+                                {kBfloat16, kBfloat16, kSignedCodes, kRootCodes},
+                                {kBfloat16, kAbsent, kSignedCodes, kRootCodes},
                                 {kFloat16, kBfloat16, kBfloat16, kBfloat16}};
 constexpr int64_t kShapes[][2] = {{1, 3 * kBlock + kWarpPass}, {1, kBlock + 4}, {1, 3}, {37, 33}};
 
@@ -50,8 +52,8 @@ void add_leaf(Call& call, Formats formats, int64_t rows, int64_t width, bool on_
     leaf.format[kParam] = leaf.format[kResult] = formats.weight;
     leaf.format[kRemainder] = formats.remainder;
   }
-  if (stage == Stage::kUpdate || stage == Stage::kDirection) {
-    leaf.format[kSum] = kFloat32;
+  if (stage == Stage::kMeasure || call.pass.applies_rule()) leaf.format[kSum] = kFloat32;
+  if (call.pass.applies_rule()) {
     if (formats.first_moment != kFloat32) leaf.flags |= kCompact;
     for (int k = 0; k < (call.pass.rule == find_rule("amsgrad") ? 3 : 2); ++k) {
       leaf.format[kMoment + k] = k == 0 ? formats.first_moment : formats.later_moments;
@@ -108,7 +110,7 @@ int main() {
       add_leaf(call, kFormats[0], 1, 4 + 32 * i, false);
     }
     wrong += run(call, Action::kApply);
-    if (pass.stage != Stage::kMeasure) wrong += run(call, Action::kAccumulate);
+    wrong += run(call, Action::kAccumulate);
     leaves += call.leaves.size();
   }
   cuda::copy_word(on_device(1), filled<int32_t>(1, true), nullptr);

@@ -95,6 +95,7 @@ CASES = {
     "activations": (layered, None, dict(mode="off")),
     "host weights": (hosted, None, {}),
     "clipped host weights": (hosted, 0.1, {}),
+    "host weights on host threads": (hosted, None, dict(mode="cpu")),
 }
 
 
@@ -189,7 +190,7 @@ def test_whole_arrays_go_to_the_host_and_back(mapped):
 @pytest.mark.parametrize(
     ("name", "fault", "words"),
     [
-        ("host weights", dict(failing_chunk=1), "injected worker error"),
+        ("host weights on host threads", dict(failing_chunk=1), "injected worker error"),
         ("ring", dict(failing_copy=1), "CUDA failed to copy"),
     ],
 )

@@ -100,6 +100,10 @@ const Case kCases[] = {
      kState,
      kGradientIsOurs},
     {"shared by slices", {.cpu_share = 0.5, .host = kTwoWorkers, .slices = kSlices}},
+    {"host weights by zero-copy", {.slices = 1}, kAll},
+    {"host weights by the ring",
+     {.ring = true, .slices = 1, .least_for_ring = 1},
+     kAll & ~(1 << kSum)},
     {"host weights", {.cpu_share = 1, .host = kTwoWorkers, .slices = 1}, kAll}};
 
 void asynchronous_call(Model& model, const Case& given, int call, cudaStream_t xla) {
