@@ -6,6 +6,7 @@ from jax_offload._memory.pinned import set_pinned_cache_limit
 from jax_offload._memory.to_host import to_host
 from jax_offload._optimizers.adam import adam, adamw, scale_by_adam
 from jax_offload._optimizers.apply import apply_gradients
+from jax_offload._optimizers.clip import ClipByLayerState, clip_by_layer
 from jax_offload._optimizers.lamb import lamb
 from jax_offload._optimizers.sr4 import sr4, ternarize
 from jax_offload._pipelined.loop import Loop, Run, pipelined
@@ -17,6 +18,7 @@ from jax_offload._state.master import master_params
 from jax_offload._state.offload import Offload
 from jax_offload._state.orbax import register_with_orbax
 from jax_offload._state.state import Metrics, OffloadState, Progress, metrics
+from jax_offload._streamed.transform import streamed
 from jax_offload._tools.explain import Explanation, explain
 from jax_offload._tools.hardware import Hardware
 from jax_offload._tools.planner import Option, Plan, plan
@@ -26,6 +28,7 @@ from jax_offload._tools.stats import stats
 __version__ = "0.1.0"
 
 __all__ = [
+    "ClipByLayerState",
     "Explanation",
     "Hardware",
     "Loop",
@@ -42,6 +45,7 @@ __all__ = [
     "adam",
     "adamw",
     "apply_gradients",
+    "clip_by_layer",
     "convert_state",
     "explain",
     "lamb",
@@ -57,6 +61,7 @@ __all__ = [
     "set_pinned_cache_limit",
     "sr4",
     "stats",
+    "streamed",
     "ternarize",
     "to_host",
 ]

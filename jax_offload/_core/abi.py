@@ -5,6 +5,7 @@ with them as it is made. So a stale build fails at import.
 """
 
 import enum
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
@@ -178,6 +179,11 @@ class Struct:
                 jnp.pad(bits, (0, field.length - len(bits))) if field.length else bits[..., None]
             )
         return jnp.concatenate(columns, axis=-1)
+
+    def word(self, words: jax.Array, name: str) -> jax.Array:
+        """The bits of one field, from what `pack_u32` gave."""
+        before = itertools.takewhile(lambda item: item[0] != name, self._fields.items())
+        return words[..., sum(field.length or 1 for _, field in before)]
 
     def pack_static(self, values: Mapping[str, ArrayLike | Sequence[int]]) -> np.ndarray:
         """One struct's bytes, from values that are not traced."""

@@ -1,26 +1,80 @@
-"""Which slices of its operands one slice of an equation's result needs."""
+"""Which slices of its operands one slice of an equation's results needs.
+
+An array is sliced by cutting one axis into equal parts, most often of length 1. A slice keeps that
+axis. A primitive with no rule here cannot be computed slice by slice.
+"""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jax_offload._core.jaxprs import rebind
+from jax_offload._core.types import Arrays, Aval, MemorySpace
 
-# For each operand, the axis along which it is sliced too, or None if all of it is needed.
+# For each array, the axis along which it is sliced. None stands for an operand that is needed
+# whole, or for a result to which every slice contributes.
 Axes: TypeAlias = Sequence[int | None]
+Shape: TypeAlias = tuple[int, ...]
 
 
-def _shapes(eqn: JaxprEqn) -> tuple[list[tuple[int, ...]], tuple[int, ...]]:
-    *operands, result = (getattr(x.aval, "shape", ()) for x in (*eqn.invars, *eqn.outvars))
+class Slicing(NamedTuple):
+    """One way to compute an equation slice by slice."""
+
+    parts: int
+    operands: Axes
+    results: Axes
+
+
+def part_shape(shape: Shape, axis: int, parts: int) -> Shape:
+    return tuple(n // parts if k == axis else n for k, n in enumerate(shape))
+
+
+def _shapes(eqn: JaxprEqn) -> tuple[list[Shape], Shape]:
+    """Of the operands, and of the first result."""
+    *operands, result = (getattr(x.aval, "shape", ()) for x in (*eqn.invars, eqn.outvars[0]))
     return operands, result
 
 
 def _elementwise(eqn: JaxprEqn, axis: int) -> Axes:
     operands, result = _shapes(eqn)
     return [axis if shape and shape[axis] == result[axis] else None for shape in operands]
+
+
+def _except_along(name: str) -> Callable[[JaxprEqn, int], Axes | None]:
+    """For a primitive that mixes only the axis, or the axes, that this parameter gives."""
+
+    def rule(eqn: JaxprEqn, axis: int) -> Axes | None:
+        mixed = eqn.params[name]
+        mixes = axis in mixed if isinstance(mixed, tuple) else axis == mixed
+        return None if mixes or not eqn.params.get("tiled", True) else [axis] * len(eqn.invars)
+
+    return rule
+
+
+def _slice(eqn: JaxprEqn, axis: int) -> Axes | None:
+    (shape,), result = _shapes(eqn)
+    return [axis] if shape[axis] == result[axis] else None
+
+
+def _pad(eqn: JaxprEqn, axis: int) -> Axes | None:
+    return None if any(eqn.params["padding_config"][axis]) else [axis, None]
+
+
+def _placement(eqn: JaxprEqn, axis: int) -> Axes | None:
+    """For a primitive that only says where an array is to be."""
+    target, *others = eqn.params.get("devices") or [eqn.params["sharding"]]
+    if isinstance(target, jax.NamedSharding):
+        splits = any(target.spec.partitions[axis : axis + 1])
+        return None if others or splits or target.memory_kind == "pinned_host" else [axis]
+    return None if others or not _is_space(target) else [axis]
+
+
+def _is_space(target: MemorySpace) -> bool:
+    return target is None or isinstance(target, jax.memory.Space)
 
 
 def _transpose(eqn: JaxprEqn, axis: int) -> Axes:
@@ -43,12 +97,12 @@ def _without(name: str) -> Callable[[JaxprEqn, int], Axes]:
     return rule
 
 
-def _reshape(eqn: JaxprEqn, axis: int) -> Axes | None:
+def _reshape(eqn: JaxprEqn, axis: int, parts: int) -> Axes | None:
     """An equal length is not enough: as many elements must come before the axis as did."""
     (shape,), result = _shapes(eqn)
     if eqn.params["dimensions"] is None:
         for k, length in enumerate(shape):
-            if length == result[axis] and math.prod(shape[:k]) == math.prod(result[:axis]):
+            if length % parts == 0 and math.prod(shape[:k]) == math.prod(result[:axis]):
                 return [k]
     return None
 
@@ -66,32 +120,96 @@ def _dot(eqn: JaxprEqn, axis: int) -> Axes:
 
 
 _ELEMENTWISE = """
-    abs add add_any and ceil clamp convert_element_type copy div eq exp expm1 floor ge gt
-    integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow reduce_precision
-    round rsqrt select_n sign sqrt square stop_gradient sub tanh xor
+    abs add add_any and atan2 cbrt ceil clamp complex conj convert_element_type copy cos div eq erf
+    erf_inv exp exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max min
+    mul name ne neg nextafter not or pow real reduce_precision rem reshard round rsqrt select_n
+    shift_left shift_right_arithmetic shift_right_logical sign sin sqrt square stop_gradient sub
+    tanh xor
 """
-_REDUCTIONS = "reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
+# Of a shard_map. Inside a vmap they may have positional axes too.
+_COLLECTIVES = "pmax pmin psum psum_invariant pvary"
+# How a reduction's results for two slices are combined.
+FOLDS: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
+    "reduce_and": jnp.bitwise_and,
+    "reduce_max": jnp.maximum,
+    "reduce_min": jnp.minimum,
+    "reduce_or": jnp.bitwise_or,
+    "reduce_prod": jnp.multiply,
+    "reduce_sum": jnp.add,
+    "dot_general": jnp.add,
+}
 _RULES: dict[str, Callable[[JaxprEqn, int], Axes | None]] = {
-    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
-    **dict.fromkeys(_REDUCTIONS.split(), _without("axes")),
+    **dict.fromkeys([*_ELEMENTWISE.split(), *_COLLECTIVES.split()], _elementwise),
+    **dict.fromkeys(FOLDS, _without("axes")),
+    **dict.fromkeys(["device_put", "sharding_constraint"], _placement),
+    "all_gather": _except_along("all_gather_dimension"),
+    "broadcast_in_dim": _broadcast,
+    "concatenate": _except_along("dimension"),
+    "dot_general": _dot,
+    "pad": _pad,
+    "reduce_scatter": _except_along("scatter_dimension"),
+    "rev": _except_along("dimensions"),
+    "slice": _slice,
+    "split": _except_along("axis"),
     "squeeze": _without("dimensions"),
     "transpose": _transpose,
-    "broadcast_in_dim": _broadcast,
-    "reshape": _reshape,
-    "dot_general": _dot,
 }
-_RESULT_SHAPES = {"broadcast_in_dim": "shape", "reshape": "new_sizes"}
+_RESULT_SHAPES = {"broadcast_in_dim": "shape", "reshape": "new_sizes", "slice": "limit_indices"}
 
 
-def operand_axes(eqn: JaxprEqn, axis: int) -> Axes | None:
-    """What a slice of the result along `axis` needs. None if it cannot be computed by itself."""
-    rule = _RULES.get(eqn.primitive.name)
-    return rule(eqn, axis) if rule else None
+def has_rule(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    if name in _COLLECTIVES.split():
+        return not any(isinstance(axis, int) for axis in eqn.params["axes"])
+    return name in _RULES or name == "reshape"
 
 
-def one_slice(eqn: JaxprEqn, axis: int, operands: Sequence[jax.Array]) -> jax.Array:
-    """Computes that slice from those of the operands. Each keeps its axis, with a length of 1."""
-    changes = {}
-    if name := _RESULT_SHAPES.get(eqn.primitive.name):
-        changes[name] = tuple(1 if k == axis else n for k, n in enumerate(eqn.params[name]))
-    return rebind(eqn, operands, **changes)[0]
+def operand_axes(eqn: JaxprEqn, axis: int, parts: int | None = None) -> Axes | None:
+    """What a slice of the results along `axis` needs. None if it cannot be computed by itself."""
+    if not has_rule(eqn):
+        return None
+    if eqn.primitive.name != "reshape":
+        return _RULES[eqn.primitive.name](eqn, axis)
+    (shape,), result = _shapes(eqn)
+    axes = _reshape(eqn, axis, parts or result[axis] or 1)
+    return axes if parts or (axes and shape[axes[0] or 0] == result[axis]) else None
+
+
+def slicings(eqn: JaxprEqn, parts: int) -> list[Slicing]:
+    """Every way to compute it in so many parts, whatever its arrays' lengths and shardings."""
+    if not has_rule(eqn):
+        return []
+    found = [
+        Slicing(parts, axes, [axis] * len(eqn.outvars))
+        for axis in range(len(_shapes(eqn)[1]))
+        if (axes := operand_axes(eqn, axis, parts))
+    ]
+    if eqn.primitive.name == "dot_general":
+        summed = zip(*eqn.params["dimension_numbers"][0], strict=True)
+        return found + [Slicing(parts, pair, [None]) for pair in summed]
+    reduced = eqn.params["axes"] if eqn.primitive.name in FOLDS else ()
+    return found + [Slicing(parts, [axis], [None]) for axis in reduced]
+
+
+def one_slice(eqn: JaxprEqn, slicing: Slicing, operands: Sequence[jax.Array]) -> Arrays:
+    """Computes a slice of the results, in device memory, from those of the operands.
+
+    A slice's share of a sum has at least float32's precision.
+    """
+    name, axis = eqn.primitive.name, slicing.results[0]
+    changes: dict[str, object] = {}
+    if name == "device_put" and _is_space(eqn.params["devices"][0]):
+        return list(operands)
+    result: Aval = eqn.outvars[0].aval
+    if axis is None and (wide := sum_dtype(result.dtype)) != result.dtype:
+        operands = [x.astype(wide) for x in operands]
+        changes = {"preferred_element_type": wide} if name == "dot_general" else {}
+    if axis is not None and name in _RESULT_SHAPES:
+        shape = eqn.params[_RESULT_SHAPES[name]]
+        changes = {_RESULT_SHAPES[name]: part_shape(shape, axis, slicing.parts)}
+    return rebind(eqn, operands, **changes)
+
+
+def sum_dtype(dtype: jnp.dtype) -> jnp.dtype:
+    is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return jnp.dtype(jnp.float32) if is_narrow else dtype

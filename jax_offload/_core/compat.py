@@ -1,7 +1,9 @@
 """Everything that depends on the version of JAX, or on what it does not promise."""
 
 import contextlib
+import itertools
 import os
+import re
 import sys
 import zlib
 from collections.abc import Callable, Hashable, Sequence
@@ -18,6 +20,7 @@ from jax._src.interpreters.mlir import lower_with_sharding_in_types
 from jax._src.state import discharge
 from jax.extend.core import (
     ClosedJaxpr,
+    Jaxpr,
     JaxprEqn,
     Primitive,
     jaxpr_as_fun,
@@ -143,6 +146,63 @@ def mapped_axes(closed: ClosedJaxpr) -> list[tuple[Hashable, int]]:
     names = {x.name for x in closed.effects if type(x).__name__ == "NamedAxisEffect"}
     names -= set(jax.sharding.get_abstract_mesh().axis_names)
     return [(name, jax.lax.axis_size(name)) for name in names]
+
+
+def has_effects(eqn: JaxprEqn) -> bool:
+    """Other than to use an axis's name, which JAX counts as one."""
+    return any(type(x).__name__ != "NamedAxisEffect" for x in eqn.effects)
+
+
+def without_callbacks(closed: ClosedJaxpr) -> ClosedJaxpr | None:
+    """The function with no prints and debug callbacks. None if it has any other effect."""
+
+    def is_callback(effect: effects.Effect) -> bool:
+        return type(effect).__name__ in ("DebugEffect", "OrderedDebugEffect")
+
+    def stripped(x: Any) -> Any:
+        if isinstance(x, tuple) and x and all(isinstance(y, ClosedJaxpr) for y in x):
+            return tuple(map(stripped, x))
+        if not isinstance(x, Jaxpr | ClosedJaxpr) or not any(map(is_callback, x.effects)):
+            return x
+        if not isinstance(x, Jaxpr):
+            return ClosedJaxpr(stripped(x.jaxpr), x.consts)
+        eqns = [
+            eqn.replace(
+                params={name: stripped(value) for name, value in eqn.params.items()},
+                effects=frozenset(itertools.filterfalse(is_callback, eqn.effects)),
+            )
+            for eqn in x.eqns
+            if eqn.primitive.name not in ("debug_callback", "debug_print")
+        ]
+        return x.replace(
+            eqns=eqns, effects=frozenset(itertools.filterfalse(is_callback, x.effects))
+        )
+
+    closed = stripped(closed)
+    return None if any(map(has_effects, closed.eqns)) else closed
+
+
+def is_transposed(eqn: JaxprEqn) -> bool:
+    """Whether it is part of a backward pass."""
+    return "transpose(" in str(eqn.source_info.name_stack)
+
+
+def manual_axes_of(shard_map: JaxprEqn) -> frozenset[Hashable]:
+    return shard_map.params["newly_manual_axes"]
+
+
+def source_line(eqn: JaxprEqn) -> str:
+    """Where it was traced. If that is in a library of optimizers or models, its caller too."""
+    libraries = [os.path.dirname(jax.__file__), os.path.dirname(os.path.dirname(__file__))]
+    frames: list[Any] = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
+    outside = [
+        x for x in frames if not x.file_name.startswith(tuple(x + os.sep for x in libraries))
+    ]
+    own = [
+        x for x in outside if not re.search(r"[/\\](optax|flax|equinox|contextlib)\b", x.file_name)
+    ]
+    lines = dict.fromkeys(f"{x.file_name}:{x.line_num}" for x in (*outside[:1], *own[:1]))
+    return ", called from ".join(lines) or "an unknown line"
 
 
 def origin_of(x: Leaf) -> Any:

@@ -5,16 +5,20 @@ A value is layered along an axis if its slice `i` there needs only layer `i` of 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from jax.typing import ArrayLike
 
-from jax_offload._core.axis_rules import operand_axes
+from jax_offload._core.axis_rules import Slicing, operand_axes
 from jax_offload._core.barriers import map_alike_p
+from jax_offload._core.compat import has_effects
 from jax_offload._core.jaxprs import primitives_in, rebind
+from jax_offload._core.operations import Operation, operation_of
 from jax_offload._core.types import Arrays, Aval
 
 MATMULS = ("dot_general", "conv_general_dilated")
@@ -32,6 +36,17 @@ class Value:
     argument: int | None = None  # its position, if it is one
     literal: ArrayLike | None = None
 
+    @property
+    def nbytes(self) -> int:
+        return self.aval.size * self.aval.dtype.itemsize
+
+    def can_be_sliced(self, axis: int, parts: int) -> bool:
+        """Whether it has so many equal parts along `axis`, and each device has some of each."""
+        if not isinstance(self.aval, jax.core.ShapedArray) or not self.aval.size:
+            return False
+        is_split = any(self.aval.sharding.spec.partitions[axis : axis + 1])
+        return self.aval.shape[axis] % parts == 0 and not is_split
+
 
 @dataclasses.dataclass(eq=False)
 class Node:
@@ -40,9 +55,25 @@ class Node:
     inputs: list[Value]
     outputs: list[Value]
 
+    @functools.cached_property
+    def operation(self) -> Operation:
+        return operation_of(self.eqn)
+
     @property
     def name(self) -> str:
-        return self.eqn.primitive.name
+        return self.operation.name
+
+    def slicings(self, parts: int) -> list[Slicing]:
+        """Every way to compute it in so many parts."""
+        values = *self.inputs, *self.outputs
+        return [
+            slicing
+            for slicing in self.operation.slicings(parts)
+            if all(
+                axis is None or value.can_be_sliced(axis, parts)
+                for value, axis in zip(values, (*slicing.operands, *slicing.results), strict=True)
+            )
+        ]
 
 
 class Environment(dict[Value, jax.Array]):
@@ -89,7 +120,7 @@ class Dataflow:
 
         for eqn in closed.jaxpr.eqns:
             inputs = read(eqn.invars)
-            if inline and _is_plain_jit(eqn):
+            if inline and is_plain_jit(eqn):
                 outputs = self._add(eqn.params["jaxpr"], inputs, inline)
             elif inline and eqn.primitive is map_alike_p:  # which does not use its other operands
                 outputs = inputs[: len(eqn.outvars)]
@@ -101,6 +132,12 @@ class Dataflow:
                     value.users.append(node)
             values.update(zip(eqn.outvars, outputs, strict=True))
         return read(closed.jaxpr.outvars)
+
+    def live_nodes(self) -> list[Node]:
+        """Those that have effects, and those that they or the results need."""
+        done = {node for node in self.nodes if has_effects(node.eqn)}
+        upstream([*self.results, *(x for node in done for x in node.inputs)], done)
+        return [node for node in self.nodes if node in done]
 
     def evaluate(
         self, arguments: Sequence[jax.Array], evaluators: Mapping[Node, Evaluator]
@@ -114,6 +151,14 @@ class Dataflow:
             else:
                 arrays.compute(node)
         return arrays.read(self.results)
+
+
+def slicing_of(value: Value, axis: int, parts: int) -> Slicing | None:
+    """How its source gives one of so many slices of it along `axis`, if it can."""
+    if (node := value.source) is None:
+        return None
+    k = node.outputs.index(value)
+    return next((x for x in node.slicings(parts) if x.results[k] == axis), None)
 
 
 def downstream(
@@ -162,12 +207,22 @@ def layer_axes(stacks: Mapping[Value, int], among: Iterable[Node]) -> dict[Value
     return axes
 
 
+def is_zero(value: Value) -> bool:
+    while (node := value.source) and node.name in (
+        "broadcast_in_dim",
+        "device_put",
+        "convert_element_type",
+    ):
+        value = node.inputs[node.outputs.index(value)]
+    return value.literal is not None and not np.any(value.literal)
+
+
 def multiplies(eqn: JaxprEqn) -> bool:
     """Whether it is a matrix product, or holds one."""
     return any(primitive.name in _PRODUCTS for primitive in primitives_in(eqn))
 
 
-def _is_plain_jit(eqn: JaxprEqn) -> bool:
+def is_plain_jit(eqn: JaxprEqn) -> bool:
     """A nested jit that says nothing of shardings, and so means the same inlined."""
     if eqn.primitive.name != "jit":
         return False

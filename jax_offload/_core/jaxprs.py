@@ -1,20 +1,28 @@
 """Evaluates an equation, looks into nested jaxprs, and opens closed ones."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 
 import jax
 import jax.extend.source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 
 from jax_offload._core.types import Arrays
+
+
+@contextlib.contextmanager
+def in_context_of(eqn: JaxprEqn) -> Iterator[None]:
+    """What is traced meanwhile has the equation's source line and name."""
+    source = jax.extend.source_info_util
+    names = source.current_name_stack() + eqn.source_info.name_stack
+    with source.user_context(eqn.source_info.traceback, name_stack=names):
+        yield
 
 
 def rebind(eqn: JaxprEqn, arguments: Sequence[jax.Array], **changes: object) -> Arrays:
     """Evaluates one equation of a jaxpr, under the name and settings that it was traced with."""
     params = eqn.primitive.get_bind_params({**eqn.params, **changes})
-    source = jax.extend.source_info_util
-    names = source.current_name_stack() + eqn.source_info.name_stack
-    with source.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+    with in_context_of(eqn), eqn.ctx.manager:
         results = eqn.primitive.bind(*arguments, **params)
     return list(results) if eqn.primitive.multiple_results else [results]
 
@@ -30,6 +38,23 @@ def equations_in(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
 def primitives_in(eqn: JaxprEqn) -> Iterator[Primitive]:
     """Its own, and those of every jaxpr nested in it."""
     return (inner.primitive for inner in equations_in(eqn))
+
+
+def closed(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, [])
+
+
+def called_by(eqn: JaxprEqn, jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
+    """JAX ends each traceback in a nested jaxpr at its call. These go on to the caller's lines."""
+
+    def continued(inner: JaxprEqn) -> JaxprEqn:
+        start, rest = inner.source_info.traceback, eqn.source_info.traceback
+        whole = start + rest if start and rest else start or rest
+        return inner.replace(source_info=inner.source_info.replace(traceback=whole))
+
+    jaxpr = closed(jaxpr)
+    equations = list(map(continued, jaxpr.jaxpr.eqns))
+    return ClosedJaxpr(jaxpr.jaxpr.replace(eqns=equations), jaxpr.consts)
 
 
 def open_consts(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, Arrays]:

@@ -38,7 +38,8 @@ class Operand(NamedTuple):
 class LeafDescriptor:
     """One leaf in one call."""
 
-    leaf_index: int  # in the optimizer's tree
+    leaf_index: int  # in the step
+    position: int  # in the optimizer's tree
     base: int  # the elements of all earlier leaves
     geometry: Geometry
     flags: Flag
@@ -64,7 +65,7 @@ class LeafDescriptor:
             dict(
                 zip(("buffers", "formats", "on_host"), by_role, strict=True),
                 flags=int(self.flags),
-                leaf_index=self.leaf_index,
+                leaf_index=self.position,
                 base=self.base,
                 **self.geometry._asdict(),
             )

@@ -10,11 +10,10 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 
 import jax
-import numpy as np
 from jax.extend.core import Primitive
 
 from jax_offload._core.compat import DEVICE, HOST, is_on_host
-from jax_offload._core.dataflow import Dataflow, Value
+from jax_offload._core.dataflow import Dataflow, is_zero
 from jax_offload._core.types import Leaf, PyTree
 from jax_offload._core.warnings import warn
 from jax_offload._fused.spec import StepSpec
@@ -26,14 +25,17 @@ def _not_last(path: str) -> ValueError:
     return ValueError(
         f"{path} is in host memory, so jax_offload's adamw, adam or lamb must be the only link "
         "that touches it or its gradient. Use their max_grad_norm, accumulate and skip_nonfinite "
-        "in place of optax's wrappers, and optax.set_to_zero to freeze it."
+        "in place of optax's wrappers, and optax.set_to_zero to freeze it. Only "
+        "jax_offload.clip_by_layer may come first. Or wrap the step in jax_offload.streamed, which "
+        "takes any chain."
     )
 
 
 def _not_applied(path: str) -> ValueError:
     return ValueError(
         f"{path} is in host memory, where optax.apply_updates would be very slow. In place of "
-        "tx.update, call params, state = jax_offload.apply_gradients(tx, grads, state, params)."
+        "tx.update, call params, state = jax_offload.apply_gradients(tx, grads, state, params). "
+        "Or wrap the step in jax_offload.streamed."
     )
 
 
@@ -80,14 +82,8 @@ def check_update(update: Dataflow, paths: Sequence[str], fused: set[int], step: 
             continue
         users = (*param.users, *grad.users)
         touched = any(n.eqn.primitive is not step and n.name != "device_put" for n in users)
-        if touched or not (i in fused or _is_zero(update.results[i])):
+        if touched or not (i in fused or is_zero(update.results[i])):
             raise _not_last(path)
-
-
-def _is_zero(value: Value) -> bool:
-    while (node := value.source) and node.name in ("broadcast_in_dim", "device_put"):
-        value = node.inputs[node.outputs.index(value)]
-    return value.literal is not None and not np.any(value.literal)
 
 
 def check_step(spec: StepSpec, types: PyTree, *, on_gpu: bool) -> None:

@@ -70,6 +70,7 @@ def start_pass(
     context: LoweringContext,
     *,
     factors: jax.Array | None = None,
+    layer: jax.Array | None = None,
     counts_step: bool = False,
     after: Sequence[jax.Array] = (),
 ) -> AsyncUpdate:
@@ -96,7 +97,7 @@ def start_pass(
         if result is not None and (param := arrays.param) is not None:
             operands[Role.PARAM] = Operand(param, Format.of(param.dtype), result is Role.PARAM)
         return LeafDescriptor(
-            leaf_index, leaf.base, shards.geometry_of(leaf), flags, operands, result
+            leaf_index, leaf.position, leaf.base, shards.geometry_of(leaf), flags, operands, result
         )
 
     return launch(
@@ -104,7 +105,7 @@ def start_pass(
         [describe(*item) for item in leaves.items()],
         transport,
         step_scalars=step_scalars,
-        leaf_scalars=shards.leaf_scalars(spec, list(leaves), factors),
+        leaf_scalars=shards.leaf_scalars(spec, list(leaves), factors, layer),
         rule=spec.rule,
         counts_step=counts_step,
         after=after,

@@ -13,14 +13,13 @@ from jax.interpreters import ad, batching, mlir
 from jaxlib.mlir import ir
 
 from jax_offload._core import program, simulator
-from jax_offload._core.compat import HOST
 from jax_offload._core.custom_call import platform_in, primitive, require_one_device, rows_first
 from jax_offload._core.types import Arrays, Aval, Batched, Dims, Lowered, PyTree, TreeDef
-from jax_offload._core.warnings import warn
 from jax_offload._fused import cpu_backend, host_params
 from jax_offload._fused.shard_map import on_each_shard
 from jax_offload._fused.spec import LoweringContext, Operands, Results, StepSpec
 from jax_offload._fused.step import whole_step
+from jax_offload._fused.waste import Placement
 
 step_p = primitive("step")
 
@@ -46,29 +45,6 @@ def _types(*flat: Aval, spec: StepSpec, structure: TreeDef, mapped: int) -> list
     return jax.tree.leaves(_result_types(spec, structure.unflatten(flat)))
 
 
-def _warn_of_waste(ctx: mlir.LoweringRuleContext, spec: StepSpec, types: PyTree) -> None:
-    for leaf, slots in zip(spec.leaves, types.slots, strict=True):
-        if leaf.layout.offloaded and any(slot.memory_space != HOST for slot in slots):
-            return warn(
-                "The optimizer's state is in device memory, so nothing is offloaded. If it was "
-                "loaded, or made under out_shardings, put it back in host memory with "
-                "state = jax_offload.convert_state(tx, state, params)."
-            )
-    offloaded = any(leaf.layout.offloaded for leaf in spec.leaves)
-    params_on_host = any(leaf.layout.param_on_host for leaf in spec.leaves)
-    if params_on_host and program.keeps_its_host_arguments(ctx, "x(b?f)"):
-        warn(
-            "This step does not donate its parameters, so XLA copies those in host memory on every "
-            "call. Donate them, as you do the optimizer's state."
-        )
-    if offloaded and program.keeps_its_host_arguments(ctx, "xui"):
-        warn(
-            "This step does not donate the optimizer's state, so XLA copies all of it on every "
-            "call, which is several times slower and doubles host memory. Donate it: "
-            "donate_argnums in jax.jit and nnx.jit, donate='all' in eqx.filter_jit."
-        )
-
-
 @jax.numpy_dtype_promotion("standard")
 def _lower(
     ctx: mlir.LoweringRuleContext, *flat: ir.Value, spec: StepSpec, structure: TreeDef, mapped: int
@@ -78,7 +54,7 @@ def _lower(
         require_one_device(ctx)
     host_params.check_step(spec, structure.unflatten(ctx.avals_in), on_gpu=on_gpu)
     if on_gpu:
-        _warn_of_waste(ctx, spec, structure.unflatten(ctx.avals_in))
+        Placement.of(spec, structure.unflatten(ctx.avals_in).slots).warn_of_waste(ctx)
 
     context = LoweringContext(
         on_gpu or simulator.is_on(), computes_gradients=program.has_matmuls(ctx)

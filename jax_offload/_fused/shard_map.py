@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jax_offload._core.compat import shard_like
 from jax_offload._core.sharding import typed_spec
-from jax_offload._core.types import AnyMesh, Leaf, PyTree
+from jax_offload._core.types import AnyMesh, Arrays, Leaf, PyTree
 from jax_offload._fused.spec import Operands, Results, StepSpec
 
 _WHOLE = jax.P()
@@ -114,4 +114,7 @@ class LocalView:
 
     def results(self, local: Results) -> Results:
         params = [self.param(i, shard) for i, shard in enumerate(local.updates)]
-        return Results(params, self._recast(local.slots, _WHOLE, self._specs.slots), local.progress)
+        return Results(params, self.slots(local.slots), local.progress)
+
+    def slots(self, shards: list[Arrays]) -> list[Arrays]:
+        return self._recast(shards, _WHOLE, self._specs.slots)

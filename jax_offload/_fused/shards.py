@@ -15,7 +15,7 @@ from jax_offload._fused.descriptors import Geometry
 from jax_offload._fused.spec import LeafSpec, StepSpec
 from jax_offload._state.formats import GROUP
 
-_LEAF_SCALARS = Struct("LeafScalars", "origin", "factor")
+_LEAF_SCALARS = Struct("LeafScalars", "origin", "factor", "layer")
 
 
 def _coordinates(spec: StepSpec) -> jax.Array:
@@ -24,20 +24,30 @@ def _coordinates(spec: StepSpec) -> jax.Array:
 
 
 def leaf_scalars(
-    spec: StepSpec, leaf_indices: Sequence[int], factors: jax.Array | None = None
+    spec: StepSpec,
+    leaf_indices: Sequence[int],
+    factors: jax.Array | None = None,
+    layer: jax.Array | None = None,
 ) -> jax.Array:
-    """`LeafScalars` of ffi/tile/step.h, for each of these leaves."""
+    """`LeafScalars` of ffi/tile/step.h, for each of these leaves, or for that `layer` of each."""
     count = len(leaf_indices)
-    if not spec.axes and factors is None:
-        row = _LEAF_SCALARS.pack_static(dict(origin=0, factor=1.0)).view(np.uint32)
+    if not spec.axes and factors is None and layer is None:
+        row = _LEAF_SCALARS.pack_static(dict(origin=0, factor=1.0, layer=0)).view(np.uint32)
         return jnp.asarray(np.tile(row, (count, 1)))
     origins = jnp.zeros(count, jnp.uint32)
     if spec.axes:
         steps = np.array([_steps_of(spec, spec.leaves[i]) for i in leaf_indices], np.uint32)
         origins = jnp.sum(steps * _coordinates(spec)[None], axis=-1, dtype=jnp.uint32)
-    return _LEAF_SCALARS.pack_u32(
-        dict(origin=origins, factor=jnp.ones(count, jnp.float32) if factors is None else factors)
-    )
+    layers = jnp.full(count, 0 if layer is None else layer).astype(jnp.uint32)
+    origins += layers * np.array([_layer_step(spec.leaves[i]) for i in leaf_indices], np.uint32)
+    factors = jnp.ones(count, jnp.float32) if factors is None else factors
+    return _LEAF_SCALARS.pack_u32(dict(origin=origins, factor=factors, layer=layers))
+
+
+def _layer_step(leaf: LeafSpec) -> int:
+    """How far a layer's first element moves in the whole leaf with each layer."""
+    axis, extent = leaf.sliced or (0, 0)
+    return extent * math.prod(leaf.layout.shape[axis + 1 :]) % 2**32
 
 
 def once(spec: StepSpec, leaf_indices: Sequence[int], values: jax.Array) -> jax.Array:
@@ -49,9 +59,19 @@ def once(spec: StepSpec, leaf_indices: Sequence[int], values: jax.Array) -> jax.
     return jnp.where(is_copy, 0, values)
 
 
+def has_geometry(leaf: LeafSpec) -> bool:
+    try:
+        geometry_of(leaf)
+    except NotImplementedError:
+        return False
+    return True
+
+
 def geometry_of(leaf: LeafSpec) -> Geometry:
     layout = leaf.layout
-    shape, local = layout.shape, layout.local_shape
+    shape, local = layout.shape, list(layout.local_shape)
+    if leaf.sliced:
+        local[leaf.sliced[0]] = leaf.sliced[1]
     if not leaf.draws_noise:
         return Geometry(1, math.prod(local))
     runs = [[1, 1]]  # the extent and stride of axes that merge, the fastest first

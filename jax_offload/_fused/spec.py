@@ -53,12 +53,14 @@ class Pass:
 @dataclasses.dataclass(frozen=True)
 class LeafSpec:
     layout: LeafLayout
+    position: int  # in the optimizer's tree
     base: int  # the elements of all earlier leaves
     flags: Flag
     update_dtype: np.dtype
     split: tuple[Hashable, ...]  # the mesh axes along which its shards differ
     draws_noise: bool  # which is a function of each element's index in the whole leaf
     fused: bool = False  # whether its result is the new parameter rather than an update
+    sliced: tuple[int, int] | None = None  # an axis, and the extent along it of the layer at hand
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,38 +6,22 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
 
-from jax_offload._core.abi import Action, LeafStats, Role, Stage, Struct, as_floats
+from jax_offload._core.abi import LeafStats, as_floats
 from jax_offload._core.barriers import barrier
 from jax_offload._core.per_device import combine_norms, sum_over
 from jax_offload._fused import buckets, counters, shards
+from jax_offload._fused.decision import MEASURE, Decision, decide_by
 from jax_offload._fused.launch import AsyncUpdate, start_all_before_any_wait, wait
 from jax_offload._fused.passes import LeafArrays, after_pass, arrays_of, start_pass
 from jax_offload._fused.spec import (
     Bucket,
     LoweringContext,
     Operands,
-    Output,
-    Pass,
     Results,
     StepSpec,
 )
-
-_STEP_SCALARS = Struct(
-    "StepScalars",
-    *("action", "summed", "key", "unscale", "average", "clip", "rate", "decay", "bound"),
-    "rule_words",
-)
-_MEASURE = Pass(Stage.MEASURE, Output.NOTHING, reads=(Role.SUM,), writes=())
-
-
-class Decision(NamedTuple):
-    """What this call of the optimizer does, as the device has decided it."""
-
-    scalars: jax.Array  # `StepScalars` of ffi/tile/step.h
-    applies: jax.Array
-    skips: jax.Array
+from jax_offload._state.state import Progress
 
 
 class Updated(NamedTuple):
@@ -47,66 +31,19 @@ class Updated(NamedTuple):
     stats: jax.Array | None
 
 
-def _pack(operands: Operands, *, summed: jax.Array, **scalars: ArrayLike) -> jax.Array:
-    hyperparams = operands.hyperparams
-    return _STEP_SCALARS.pack_u32(
-        dict(
-            scalars,
-            summed=summed,
-            average=1 / jnp.asarray(summed + 1, jnp.float32),
-            rate=hyperparams.rate,
-            decay=hyperparams.decay,
-            bound=hyperparams.bound,
-            rule_words=hyperparams.rule,
-        )
-    )
-
-
 def decide(spec: StepSpec, operands: Operands, context: LoweringContext) -> Decision:
     """Whether to skip, accumulate or apply, and by how much to clip."""
-    hyperparams, progress = operands.hyperparams, operands.progress
-    accumulate, max_norm = hyperparams.accumulate, hyperparams.max_grad_norm
-    unscale = 1.0 if hyperparams.loss_scale is None else 1 / hyperparams.loss_scale
-    summed = jnp.int32(0) if accumulate is None else progress.summed
-    ends = jnp.bool_(True) if accumulate is None else summed + 1 >= accumulate
-    skips = jnp.bool_(False) if hyperparams.skip is None else hyperparams.skip
-    clip: ArrayLike = 1.0
-    if max_norm is not None or spec.skip_nonfinite:
-        if hyperparams.grad_norm is not None:
-            norm = hyperparams.grad_norm * unscale
-        else:
-            norm = _measure(spec, operands, context, unscale, jnp.where(ends, summed, 0))
-        if spec.skip_nonfinite:
-            skips |= ~jnp.isfinite(norm)
-        if max_norm is not None:
-            clip = jnp.where(norm < max_norm, 1, max_norm / norm)
-    scalars = _pack(
-        operands,
-        action=jnp.where(skips, Action.SKIP, jnp.where(ends, Action.APPLY, Action.ACCUMULATE)),
-        summed=jnp.where(skips, 0, summed),
-        key=progress.count.astype(jnp.uint32) + jnp.uint32(spec.offload.seed * 0x9E3779B1 % 2**32),
-        unscale=unscale,
-        clip=clip,
-    )
-    return Decision(scalars, applies=ends & ~skips, skips=skips)
 
+    def measure(scalars: jax.Array) -> jax.Array:
+        stats = {}
+        for bucket in buckets.measured_buckets(spec):
+            transport = buckets.transport(spec, operands, bucket)
+            leaves = arrays_of(spec, operands, bucket)
+            update = start_pass(MEASURE, spec, leaves, scalars, transport, context)
+            stats[bucket] = wait(update).on_device.stats
+        return norm_of(spec, _in_tree_order(stats)) if stats else jnp.float32(0)
 
-def _measure(
-    spec: StepSpec,
-    operands: Operands,
-    context: LoweringContext,
-    unscale: ArrayLike,
-    summed: jax.Array,
-) -> jax.Array:
-    """The norm of the mean of this gradient and the `summed` ones before it."""
-    scalars = _pack(operands, action=Action.APPLY, summed=summed, key=0, unscale=unscale, clip=1)
-    stats = {}
-    for bucket in buckets.measured_buckets(spec):
-        transport = buckets.transport(spec, operands, bucket)
-        leaves = arrays_of(spec, operands, bucket)
-        update = start_pass(_MEASURE, spec, leaves, scalars, transport, context)
-        stats[bucket] = wait(update).on_device.stats
-    return _norm(spec, _in_tree_order(stats)) if stats else jnp.float32(0)
+    return decide_by(spec, operands, measure)
 
 
 def start(
@@ -144,7 +81,7 @@ def complete(
     spec: StepSpec,
     operands: Operands,
     context: LoweringContext,
-    decision: Decision,
+    scalars: jax.Array,
     started: Mapping[Bucket, AsyncUpdate],
 ) -> dict[Bucket, Updated]:
     """Waits for each bucket's first pass in turn, and runs the rule's later ones."""
@@ -159,7 +96,7 @@ def complete(
                     this,
                     spec,
                     leaves[bucket],
-                    decision.scalars,
+                    scalars,
                     buckets.transport(spec, operands, bucket),
                     context,
                     factors=this.factors(spec, operands.hyperparams, bucket, stats[bucket])
@@ -220,7 +157,7 @@ def update_leaves(
         spec,
         operands,
         context,
-        decision,
+        decision.scalars,
         dict(reversed(started.items())) if beside_matmuls else started,
     )
 
@@ -229,16 +166,8 @@ def finish(
     spec: StepSpec, operands: Operands, decision: Decision, updated: Mapping[Bucket, Updated]
 ) -> Results:
     """The step's results, once every bucket is complete."""
-    progress = counters.advance(operands, applies=decision.applies, skips=decision.skips)
-    if kept := {bucket: x.stats for bucket, x in updated.items() if x.stats is not None}:
-        stats = _in_tree_order(kept)
-        progress = progress._replace(last_norm=_norm(spec, stats))
-        if any(p is not None and p.dtype.itemsize == 2 for p in operands.params):
-            old, new = (
-                _checksum(spec, stats[:, column])
-                for column in (LeafStats.OLD_CHECKSUM, LeafStats.NEW_CHECKSUM)
-            )
-            progress = counters.check_weights(progress, old, new)
+    kept = {bucket: x.stats for bucket, x in updated.items() if x.stats is not None}
+    progress = new_progress(spec, operands, decision, _in_tree_order(kept) if kept else None)
     leaves = {i: arrays for x in updated.values() for i, arrays in x.leaves.items()}
     return Results(
         [
@@ -255,7 +184,21 @@ def empty_update(spec: StepSpec, leaf_index: int) -> jax.Array:
     return jnp.zeros(leaf.layout.local_shape, leaf.update_dtype)
 
 
-def _norm(spec: StepSpec, stats: jax.Array) -> jax.Array:
+def new_progress(
+    spec: StepSpec, operands: Operands, decision: Decision, stats: jax.Array | None
+) -> Progress:
+    """`stats` has a row of `LeafStats` for each leaf that is not empty."""
+    progress = counters.advance(operands, applies=decision.applies, skips=decision.skips)
+    if stats is None:
+        return progress
+    progress = progress._replace(last_norm=norm_of(spec, stats))
+    if not any(p is not None and p.dtype.itemsize == 2 for p in operands.params):
+        return progress
+    columns = LeafStats.OLD_CHECKSUM, LeafStats.NEW_CHECKSUM
+    return counters.check_weights(progress, *(_checksum(spec, stats[:, k]) for k in columns))
+
+
+def norm_of(spec: StepSpec, stats: jax.Array) -> jax.Array:
     norms = shards.once(spec, spec.leaf_indices, as_floats(stats[:, LeafStats.GRADIENT_NORM]))
     return combine_norms(norms, spec.axes)
 

@@ -1,6 +1,6 @@
 """On which devices, and in which of their memories, an array belongs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import jax
 from jax.extend.core import Primitive
@@ -91,12 +91,18 @@ def in_memory(device_sharding: Sharding, offloaded: bool) -> Sharding:
 TINY = 1024  # leaves of at most this many elements stay on the device, with float32 moments
 
 
-_as_if_p = Primitive("jax_offload_as_if_in")
-_as_if_p.def_abstract_eval(lambda x, space: x.update(memory_space=space))
-mlir.register_lowering(_as_if_p, lambda ctx, x, space: [x])
+_as_if_p = Primitive("jax_offload_as_if")
+_as_if_p.def_abstract_eval(lambda x, changes: x.update(**dict(changes)))
+mlir.register_lowering(_as_if_p, lambda ctx, x, changes: [x])
 batching.defvectorized(_as_if_p)
 
 
+def as_if(x: jax.Array, **fields: Hashable) -> jax.Array:
+    """Changes only the type."""
+    changes = tuple(item for item in fields.items() if getattr(jax.typeof(x), item[0]) != item[1])
+    return _as_if_p.bind(x, changes=changes) if changes else x
+
+
 def as_if_in(space: MemorySpace, x: jax.Array) -> jax.Array:
-    """Changes only the type. That is sound on the CPU backend, which has one memory."""
-    return x if jax.typeof(x).memory_space == space else _as_if_p.bind(x, space=space)
+    """That is sound on the CPU backend, which has one memory."""
+    return as_if(x, memory_space=space)

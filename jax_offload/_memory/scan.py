@@ -1,8 +1,9 @@
 """`lax.scan` over layers, with each layer's copies running beside its neighbours' work.
 
 Every array that comes or goes has a mover. While layer i computes, `Prefetch` fetches layer i + 1,
-`StoreCarry` sends what layer i was given, and `StoreResult` what layer i - 1 gave. The stacks are
-ordinary arrays and the index is an operand, so nothing goes stale whatever XLA does to the loop.
+`StoreCarry` sends what layer i was given, and `StoreResult` what layer i - 1 gave. `Overwrite`
+fetches from the stacks that it stores to. The stacks are ordinary arrays and the index is an
+operand, so nothing goes stale whatever XLA does to the loop.
 """
 
 import abc
@@ -17,13 +18,13 @@ from jax_offload._core.abi import Direction
 from jax_offload._core.barriers import barrier
 from jax_offload._core.types import Arrays, PyTree
 from jax_offload._memory.transfer import (
-    NO_TRANSFER,
     Axes,
     Transfer,
     beside,
     copy_done,
     copy_start,
     filled,
+    only_if,
 )
 
 
@@ -51,7 +52,7 @@ class Turn(NamedTuple):
 
     state: PyTree
     given: Arrays  # to the layer
-    transfer: Transfer = NO_TRANSFER  # that runs beside it
+    transfers: tuple[Transfer, ...] = ()  # that run beside it
 
 
 class Mover(abc.ABC):
@@ -66,7 +67,7 @@ class Mover(abc.ABC):
     def before(self, state: PyTree, index: jax.Array, order: Order, carry: PyTree) -> Turn: ...
 
     def after(self, state: PyTree, copied: Arrays, produced: Arrays) -> PyTree:
-        """The next state, from the transfer's `copy_done` and what the layer gave this mover."""
+        """The next state, from its transfers' `copy_done` and what the layer gave this mover."""
         return state
 
     def final(self, state: PyTree, order: Order) -> PyTree:
@@ -80,19 +81,21 @@ class Prefetch(Mover):
     stacks: Arrays
     axes: Axes
     first: Arrays  # the first layer's
+    parts: int | None = None  # see `Transfer`
 
     @classmethod
-    def of(cls, stacks: Arrays, axes: Axes, order: Order) -> "Prefetch":
-        return cls(
-            stacks, axes, copy_done(copy_start(Direction.TO_DEVICE, order.first, stacks, axes=axes))
-        )
+    def of(cls, stacks: Arrays, axes: Axes, order: Order, parts: int | None = None) -> "Prefetch":
+        first = copy_start(Direction.TO_DEVICE, order.first, stacks, axes=axes, parts=parts)
+        return cls(stacks, axes, copy_done(first), parts)
 
     def initial(self, order: Order) -> Arrays:
         return self.first
 
     def before(self, state: Arrays, index: jax.Array, order: Order, carry: PyTree) -> Turn:
-        ahead = copy_start(Direction.TO_DEVICE, index + order.step, self.stacks, axes=self.axes)
-        return Turn(None, state, ahead)
+        ahead = copy_start(
+            Direction.TO_DEVICE, index + order.step, self.stacks, axes=self.axes, parts=self.parts
+        )
+        return Turn(None, state, (ahead,))
 
     def after(self, state: None, copied: Arrays, produced: Arrays) -> Arrays:
         return copied
@@ -111,9 +114,8 @@ class StoreCarry(Mover):
         return self.stacks
 
     def before(self, state: Arrays, index: jax.Array, order: Order, carry: PyTree) -> Turn:
-        return Turn(
-            None, [], copy_start(Direction.TO_HOST, index, state, self.select(carry), tag=self.tag)
-        )
+        store = copy_start(Direction.TO_HOST, index, state, self.select(carry), tag=self.tag)
+        return Turn(None, [], (store,))
 
     def after(self, state: None, copied: Arrays, produced: Arrays) -> Arrays:
         return copied
@@ -130,10 +132,20 @@ class StoreResult(Mover):
     axes: Axes
     like: Arrays  # any arrays of a layer's types, since before the first there is nothing to send
     tag: str
+    parts: int | None = None  # see `Transfer`
+    needed: jax.Array | None = None  # if false, the stacks stay as they are
 
     def _start(self, state: tuple[Arrays, Arrays], index: int | jax.Array) -> Transfer:
         unsent, stacks = state
-        return copy_start(Direction.TO_HOST, index, stacks, unsent, axes=self.axes, tag=self.tag)
+        return copy_start(
+            Direction.TO_HOST,
+            only_if(self.needed, index),
+            stacks,
+            unsent,
+            axes=self.axes,
+            tag=self.tag,
+            parts=self.parts,
+        )
 
     def initial(self, order: Order) -> tuple[Arrays, Arrays]:
         return self.like, self.stacks
@@ -141,13 +153,43 @@ class StoreResult(Mover):
     def before(
         self, state: tuple[Arrays, Arrays], index: jax.Array, order: Order, carry: PyTree
     ) -> Turn:
-        return Turn(None, [], self._start(state, index - order.step))
+        return Turn(None, [], (self._start(state, index - order.step),))
 
     def after(self, state: None, copied: Arrays, produced: Arrays) -> tuple[Arrays, Arrays]:
         return produced, copied
 
     def final(self, state: tuple[Arrays, Arrays], order: Order) -> Arrays:
         return filled(copy_done(self._start(state, order.last)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Overwrite(Mover):
+    """A store, and a prefetch from the first of its stacks.
+
+    Each layer is given its slices of those, and then the other stacks, to fetch from by itself.
+    """
+
+    fetch: Prefetch
+    store: StoreResult
+
+    def initial(self, order: Order) -> PyTree:
+        return self.fetch.initial(order), self.store.initial(order)
+
+    def before(self, state: PyTree, index: jax.Array, order: Order, carry: PyTree) -> Turn:
+        layers, (_, stacks) = state
+        fetch = dataclasses.replace(self.fetch, stacks=stacks[: len(layers)])
+        turns = (
+            fetch.before(layers, index, order, carry),
+            self.store.before(state[1], index, order, carry),
+        )
+        return Turn(None, layers + stacks[len(layers) :], turns[0].transfers + turns[1].transfers)
+
+    def after(self, state: None, copied: Arrays, produced: Arrays) -> PyTree:
+        count = len(self.fetch.stacks)
+        return copied[:count], self.store.after(None, copied[count:], produced)
+
+    def final(self, state: PyTree, order: Order) -> Arrays:
+        return self.store.final(state[1], order)
 
 
 def scan_layers(
@@ -171,12 +213,15 @@ def scan_layers(
             m.before(state, index, order, carry) for m, state in zip(movers, states, strict=True)
         ]
         (carry, produced, y), copied = beside(
-            [turn.transfer for turn in turns],
+            [transfer for turn in turns for transfer in turn.transfers],
             lambda inputs: layer(inputs[0], inputs[1], x),
             (carry, [turn.given for turn in turns]),
         )
-        parts = zip(movers, turns, copied, produced, strict=True)
-        states = [mover.after(turn.state, got, made) for mover, turn, got, made in parts]
+        arrivals = iter(copied)
+        states = [
+            mover.after(turn.state, [x for _ in turn.transfers for x in next(arrivals)], made)
+            for mover, turn, made in zip(movers, turns, produced, strict=True)
+        ]
         return (index + order.step, carry, states), y
 
     loop = jnp.int32(order.first), carry, [mover.initial(order) for mover in movers]

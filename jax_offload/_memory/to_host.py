@@ -25,11 +25,12 @@ def _check(path: str, leaf: Leaf) -> None:
 
 
 def to_host(layers: PyTree) -> PyTree:
-    """A copy of `layers` in pinned host memory, for `remat_scan` to fetch layer by layer.
+    """A copy of `layers` in pinned host memory, to be fetched layer by layer.
 
-    Their gradients are then in host memory too, and `apply_gradients` has host threads update them
-    in place. A JAX array keeps its sharding. A NumPy array never passes through the device, so a
-    model can be larger than the card. With only a CPU, the result is in ordinary memory.
+    `streamed` does that for any scan, and updates them in place. So do `remat_scan` and
+    `apply_gradients`, more slowly. A JAX array keeps its sharding. A NumPy array never passes
+    through the device, so a model can be larger than the card. With only a CPU, the result is in
+    ordinary memory.
 
     Example:
       >>> layers = jo.to_host({"w": jnp.full((3, 4, 4), 0.5)})

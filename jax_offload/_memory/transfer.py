@@ -6,6 +6,7 @@ lowered, since only then is it known whether its operands are split over Auto me
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,6 +18,7 @@ from jaxlib.mlir import ir
 
 from jax_offload._core import simulator
 from jax_offload._core.abi import Direction
+from jax_offload._core.axis_rules import part_shape
 from jax_offload._core.barriers import barrier, refuse_second_derivative
 from jax_offload._core.compat import DEVICE, HOST, accept_unreduced, can_be_put, is_on_host
 from jax_offload._core.custom_call import call, platform_in, primitive, row_major, spans_devices
@@ -39,6 +41,7 @@ class Transfer(NamedTuple):
     layers: Arrays  # in device memory
     token: jax.Array | None  # None if there is nothing to move
     axes: Axes  # vmap puts its own in front
+    parts: int | None = None  # with it a layer keeps its axis, and is one of so many equal parts
 
 
 NO_TRANSFER = Transfer(Direction.TO_DEVICE, "", 0, [], [], None, ())
@@ -71,6 +74,7 @@ def copy_start(
     tag: str = "",
     after: jax.Array | None = None,
     axes: Axes = (),
+    parts: int | None = None,
 ) -> Transfer:
     """With no `index`, each array is copied whole. A copy to the device makes its own `layers`.
 
@@ -85,7 +89,8 @@ def copy_start(
             )
     if index is None:
         index, axes = 0, (None,) * len(stacks)
-    transfer = Transfer(direction, tag, index, list(stacks), [], None, axes or (0,) * len(stacks))
+    axes = axes or (0,) * len(stacks)
+    transfer = Transfer(direction, tag, index, list(stacks), [], None, axes, parts)
     last = index if not isinstance(index, int) else jnp.int32(index) if after is None else after
     *moving, token = copy_start_p.bind(*stacks, *layers, last, **_params(transfer))
     return transfer._replace(layers=moving, token=token)
@@ -99,21 +104,51 @@ def copy_done(transfer: Transfer) -> Arrays:
     return copy_done_p.bind(*arrays, **_params(transfer))
 
 
+def only_if(needed: jax.Array | None, index: int | jax.Array) -> int | jax.Array:
+    """An index at which nothing is copied unless `needed`. XLA's own copies do not heed that."""
+    return index if needed is None else jnp.where(needed, index, -1)
+
+
+def during(
+    transfers: Sequence[Transfer], work: Callable[[PyTree], PyTree], inputs: PyTree
+) -> tuple[PyTree, list[Transfer]]:
+    """What `work(inputs)` gives, and the transfers, which start before it and end after it."""
+    inputs, tokens = barrier((inputs, [transfer.token for transfer in transfers]))
+    results, tokens = barrier((work(inputs), tokens))
+    return results, [t._replace(token=x) for t, x in zip(transfers, tokens, strict=True)]
+
+
 def beside(
     transfers: Sequence[Transfer], work: Callable[[PyTree], PyTree], inputs: PyTree
 ) -> tuple[PyTree, list[Arrays]]:
     """What `work(inputs)` gives, and the `copy_done` of each transfer, which ran meanwhile."""
     if not any(transfer.stacks for transfer in transfers):
         return work(inputs), [[] for _ in transfers]
-    inputs, tokens = barrier((inputs, [transfer.token for transfer in transfers]))
-    results, tokens = barrier((work(inputs), tokens))
-    return results, [copy_done(t._replace(token=x)) for t, x in zip(transfers, tokens, strict=True)]
+    results, transfers = during(transfers, work, inputs)
+    copied: list[Arrays] = []
+    for before, transfer in itertools.pairwise([NO_TRANSFER, *transfers]):
+        if not set(map(id, before.stacks)).isdisjoint(map(id, transfer.stacks)):
+            # XLA would copy a stack that is written while a fetch may still read it.
+            copied[-1], token = barrier((copied[-1], transfer.token))
+            transfer = transfer._replace(token=token)
+        stores_a_part = transfer.parts and transfer.direction == Direction.TO_HOST
+        if simulator.is_on() and stores_a_part and transfer.token is not None:
+            # So may one inside `work`, and the CPU backend heeds no barrier.
+            read = [x for x in jax.tree.leaves(results) if jnp.issubdtype(x.dtype, jnp.number)]
+            transfer = transfer._replace(
+                token=call("claim", [transfer.token], [*read, *itertools.chain(*copied)])[0]
+            )
+        copied.append(copy_done(transfer))
+    return results, copied
 
 
 def _params(transfer: Transfer) -> dict[str, Hashable]:
-    fixed = transfer.place if isinstance(transfer.place, int) else -1
     return dict(
-        direction=transfer.direction, tag=transfer.tag, fixed_index=fixed, axes=transfer.axes
+        direction=transfer.direction,
+        tag=transfer.tag,
+        fixed_index=transfer.place if isinstance(transfer.place, int) else -1,
+        axes=transfer.axes,
+        parts=transfer.parts,
     )
 
 
@@ -121,8 +156,10 @@ def _without(items: Sequence[T], axis: int | None) -> tuple[T, ...]:
     return (*items,) if axis is None else (*items[:axis], *items[axis + 1 :])
 
 
-def layer_type(stack: Aval, axis: int | None) -> Aval:
+def layer_type(stack: Aval, axis: int | None, parts: int | None = None) -> Aval:
     """Of a stack's type."""
+    if axis is not None and parts:
+        return stack.update(shape=part_shape(stack.shape, axis, parts), memory_space=DEVICE)
     spec = stack.sharding.spec
     sharding = stack.sharding.update(spec=spec.update(partitions=_without(spec.partitions, axis)))
     return stack.update(shape=_without(stack.shape, axis), sharding=sharding, memory_space=DEVICE)
@@ -142,9 +179,12 @@ def _reserve_types(layer: Aval, *, length: int, axis: int, on_host: bool) -> lis
 
 
 @copy_start_p.def_abstract_eval
-def _start_types(*operands: Aval, direction: Direction, axes: Axes, **_: object) -> list[Aval]:
-    fetches = direction == Direction.TO_DEVICE
-    return [*map(layer_type, operands, axes), operands[-1]] if fetches else [*operands[len(axes) :]]
+def _start_types(
+    *operands: Aval, direction: Direction, axes: Axes, parts: int | None, **_: object
+) -> list[Aval]:
+    if direction == Direction.TO_HOST:
+        return [*operands[len(axes) :]]
+    return [*map(layer_type, operands, axes, [parts] * len(axes)), operands[-1]]
 
 
 @copy_done_p.def_abstract_eval
@@ -162,12 +202,14 @@ def _empty_stack(layer: jax.Array, *, length: int, axis: int, on_host: bool) -> 
     return [jax.device_put(stack, HOST) if on_host else stack]
 
 
-def _call_start(*operands: jax.Array, direction: Direction, axes: Axes, **params: Any) -> Arrays:
+def _call_start(
+    *operands: jax.Array, direction: Direction, axes: Axes, parts: int | None, **params: Any
+) -> Arrays:
     stacks, last, count = operands[: len(axes)], operands[-1], len(axes)
     # Behind a barrier, XLA cannot compute a layer once more for the copy_done.
     layers = barrier(row_major(operands[count:-1]))
     fetched = zip(stacks, axes, strict=True) if direction == Direction.TO_DEVICE else ()
-    fresh = [(_without(stack.shape, axis), stack.dtype) for stack, axis in fetched]
+    fresh = [(layer_type(jax.typeof(x), axis, parts).shape, x.dtype) for x, axis in fetched]
     return layers + call(
         "copy_start",
         [],
@@ -183,7 +225,9 @@ def _call_start(*operands: jax.Array, direction: Direction, axes: Axes, **params
     )
 
 
-def _call_done(*operands: jax.Array, direction: Direction, axes: Axes, **params: Any) -> Arrays:
+def _call_done(
+    *operands: jax.Array, direction: Direction, axes: Axes, parts: int | None, **params: Any
+) -> Arrays:
     *arrays, token, index = operands
 
     def done(stacks: Arrays, layers: Arrays, axes: Axes) -> Arrays:
@@ -219,33 +263,53 @@ def _xla_stack(layer: jax.Array, *, length: int, axis: int, **_: object) -> list
     return [jnp.broadcast_to(zeros, _stacked(layer.shape, axis, length))]
 
 
+def _first_of(
+    stack: jax.Array, index: jax.Array, axis: int, parts: int | None
+) -> tuple[jax.Array, int]:
+    """Where a layer begins, and its extent. An index outside the stack means the nearest layer.
+
+    That is harmless, since a loop has fetched that layer by then, and stores it again later.
+    """
+    parts = parts or stack.shape[axis]
+    extent = stack.shape[axis] // parts
+    return jnp.clip(index, 0, parts - 1) * extent, extent
+
+
 def _xla_start(
-    *operands: jax.Array, direction: Direction, axes: Axes, **_: object
+    *operands: jax.Array, direction: Direction, axes: Axes, parts: int | None, **_: object
 ) -> list[jax.Array]:
-    index = operands[-1]
-    fetched = zip(operands, axes, strict=False) if direction == Direction.TO_DEVICE else ()
-    slices = [
-        stack if axis is None else jax.lax.dynamic_index_in_dim(stack, index, axis, False)
-        for stack, axis in fetched
-    ]
+    def fetch(stack: jax.Array, axis: int | None) -> jax.Array:
+        if axis is None:
+            return stack
+        layer = jax.lax.dynamic_slice_in_dim(
+            stack, *_first_of(stack, operands[-1], axis, parts), axis
+        )
+        return layer if parts else layer.squeeze(axis)
+
+    slices = list(map(fetch, operands, axes)) if direction == Direction.TO_DEVICE else []
     return [*jax.device_put(slices, DEVICE), *operands[len(axes) :]]
 
 
 def _xla_done(
-    *operands: jax.Array, direction: Direction, axes: Axes, **_: object
+    *operands: jax.Array,
+    direction: Direction,
+    axes: Axes,
+    parts: int | None,
+    fixed_index: int,
+    **_: object,
 ) -> list[jax.Array]:
-    stacks, layers, index = operands[: len(axes)], operands[len(axes) : -2], operands[-1]
+    stacks, layers = operands[: len(axes)], operands[len(axes) : -2]
+    # A traced index is also the token, by which a store follows the fetches from its stack.
+    index = operands[-2 if fixed_index < 0 else -1]
     if direction == Direction.TO_DEVICE:
         return list(layers)
 
     def store(stack: jax.Array, layer: jax.Array, axis: int | None) -> jax.Array:
         layer = jax.device_put(layer, HOST) if is_on_host(stack) else layer
-        # XLA clamps the index. That is harmless, since a loop stores that layer again later.
-        return (
-            layer
-            if axis is None
-            else jax.lax.dynamic_update_index_in_dim(stack, layer, index, axis)
-        )
+        if axis is None:
+            return layer
+        first, _ = _first_of(stack, index, axis, parts)
+        return jax.lax.dynamic_update_index_in_dim(stack, layer, first, axis)
 
     return list(map(store, stacks, layers, axes))
 

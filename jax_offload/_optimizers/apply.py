@@ -13,10 +13,14 @@ from jax_offload._core import trees
 from jax_offload._core.compat import is_on_host
 from jax_offload._core.dataflow import Dataflow, Node
 from jax_offload._core.jaxprs import primitives_in, rebind
-from jax_offload._core.types import Arrays, TreeDef
+from jax_offload._core.program_cache import in_one_program
+from jax_offload._core.types import Arrays, PyTree, TreeDef
 from jax_offload._core.warnings import warn
 from jax_offload._fused import host_params
 from jax_offload._fused.primitive import step_p
+from jax_offload._optimizers import clip
+from jax_offload._streamed.arguments import trace
+from jax_offload._streamed.rewrite import Rewriter
 
 
 @dataclasses.dataclass
@@ -96,7 +100,10 @@ def _warn_of_ignored(extra: Mapping[str, object], paths: list[str], traced: Trac
     @functools.cache
     def is_foreign(node: Node) -> bool:
         # optax.apply_if_finite only tests the gradients, and hands them to ours inside a cond.
-        return node.name != "is_finite" and step_p not in primitives_in(node.eqn)
+        is_our_clip = clip.SCOPE in str(node.eqn.source_info.name_stack)
+        return (
+            node.name != "is_finite" and not is_our_clip and step_p not in primitives_in(node.eqn)
+        )
 
     count, fused = traced.param_count, traced.fused
     grads = traced.flow.arguments[count : 2 * count]
@@ -116,6 +123,34 @@ def take_fused(node: Node, operands: Arrays, leaves: dict[int, int]) -> Arrays:
     return rebind(node.eqn, operands, spec=node.eqn.params["spec"].fusing(set(leaves)))
 
 
+def _is_of_a_clip(state: optax.OptState) -> bool:
+    return isinstance(state, clip.ClipByLayerState)
+
+
+def _clip_and_update_by_layer(
+    tx: optax.GradientTransformation,
+    grads: optax.Updates,
+    state: optax.OptState,
+    params: optax.Params,
+    extra: Mapping[str, object],
+) -> tuple[optax.Params, optax.OptState]:
+    """The clip is plain JAX, so a loop brings each layer of the host's gradients to it."""
+
+    def update(params: optax.Params, grads: optax.Updates, state: optax.OptState) -> PyTree:
+        update = trace_update(tx, grads, state, params, extra)
+        return update.structure.unflatten(update.run(take_fused))
+
+    traced = trace(update, (params, grads, state), ("params", "grads", "state"))
+    names = [None if path.startswith("state") else path for path in traced.paths]
+    rewriter = Rewriter(is_update=True)
+
+    def run(arrays: Arrays) -> Arrays:
+        results = rewriter.evaluate(traced.jaxpr, arrays, names)
+        return rewriter.findings.attach(results)
+
+    return traced.results(in_one_program(run, traced.arguments))
+
+
 def apply_gradients(
     tx: optax.GradientTransformation,
     grads: optax.Updates,
@@ -128,8 +163,8 @@ def apply_gradients(
     Where a jax_offload optimizer gives the final update, alone or under `optax.chain`,
     `partition` or `inject_hyperparams`, its kernel writes the parameter and saves a pass over
     memory, unless the update runs under a backward pass that still reads the parameter. The bits
-    are the same. Use it under jit, with the parameters and the state donated. It is the only way
-    to update weights from `to_host`.
+    are the same. Use it under jit, with the parameters and the state donated. Outside
+    `streamed`, it is the only way to update weights from `to_host`.
 
     Example:
       >>> tx, params = jo.adam(0.25), {"w": jnp.ones(2)}
@@ -145,5 +180,7 @@ def apply_gradients(
         # Eagerly nothing is donated, so there is no pass to save, and arrays show their shardings.
         updates, state = optax.with_extra_args_support(tx).update(grads, state, params, **extra)
         return optax.apply_updates(params, updates), state
+    if on_host and any(map(_is_of_a_clip, jax.tree.leaves(state, _is_of_a_clip))):
+        return _clip_and_update_by_layer(tx, grads, state, params, extra)
     update = trace_update(tx, grads, state, params, extra)
     return update.structure.unflatten(update.run(take_fused))

@@ -89,6 +89,7 @@ def update(
         leaves.append(
             LeafSpec(
                 layout,
+                i,
                 base,
                 flags=(decay_flag if decays[i] and has_decay else Flag.NONE)
                 | (Flag.COMPACT if compact else Flag.NONE),

@@ -12,6 +12,7 @@ from jax_offload._core.per_device import viewing
 from jax_offload._core.types import Arrays
 from jax_offload._fused import cpu_backend, step
 from jax_offload._fused.buckets import buckets
+from jax_offload._fused.decision import Decision
 from jax_offload._fused.launch import AsyncUpdate, start_all_before_any_wait
 from jax_offload._fused.shard_map import LocalView
 from jax_offload._fused.spec import Bucket, LoweringContext, Operands, StepSpec
@@ -93,7 +94,7 @@ def jobs_of(
 
 def start(
     deferred: Sequence[Deferred], jobs: Sequence[Job]
-) -> tuple[dict[Deferred, step.Decision], dict[Job, AsyncUpdate]]:
+) -> tuple[dict[Deferred, Decision], dict[Job, AsyncUpdate]]:
     """Starts every job, each after the one before."""
     decisions, started, last = {}, dict[Job, AsyncUpdate](), None
     for one in deferred:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from jax_offload._core.axis_rules import one_slice
+from jax_offload._core.axis_rules import Slicing, one_slice
 from jax_offload._core.compat import scan_sections
 from jax_offload._core.dataflow import Environment, Node, Value, layer_axes
 from jax_offload._core.per_device import viewing
@@ -82,7 +82,9 @@ def _arranged(stack: Stack, layer: jax.Array) -> Mapping[Value, jax.Array]:
     slices = {next(iter(stack.axes)): layer[None]}
     for node in arrangements(stack):
         (result,), (operand,) = node.outputs, node.inputs
-        slices[result] = one_slice(node.eqn, stack.axes[result], [slices[operand]])
+        axis = stack.axes[result]
+        slicing = Slicing(result.aval.shape[axis], [stack.axes[operand]], [axis])
+        (slices[result],) = one_slice(node.eqn, slicing, [slices[operand]])
     return slices
 
 

@@ -41,7 +41,7 @@ def _run(
             arrays.write(after, held)
         with viewing(one.spec.mesh):
             done = step.complete(
-                one.spec, one.view.operands, CONTEXT, decisions[one], {job.bucket: update}
+                one.spec, one.view.operands, CONTEXT, decisions[one].scalars, {job.bucket: update}
             )
         updated[one] |= done
         for i, leaf in done[job.bucket].leaves.items():

@@ -88,7 +88,7 @@ def _check_host_param(path: str, offload: Offload, storage: Storage) -> None:
         raise ValueError(f"{path} is in host memory, and sr4 updates only weights on the device.")
     if offload.mode == "off":
         raise ValueError(
-            f"{path} is in host memory, where host threads update it, so its state must be there "
+            f"{path} is in host memory, so its state must be there "
             "too. Use offload='pinned' or 'cpu', with a device_budget for the other leaves."
         )
 

@@ -5,8 +5,10 @@ import re
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_offload._state.state import is_ours
+from jax_offload._streamed.findings import Findings
 from jax_offload._tools.hlo import Schedule
 from jax_offload._tools.report import Report, Reported
 from jax_offload._tools.serial import why_serial
@@ -44,7 +46,11 @@ def _is_donated(compiled: jax.stages.Compiled) -> bool:
     nodes = jax.tree.leaves(compiled.args_info, is_leaf=is_ours)
     arrays: list[Any] = jax.tree.leaves([node.arrays for node in nodes if is_ours(node)])
     # A framework's jit may have flattened the state, whose arrays are then known by their dtype.
-    arrays = arrays or [x for x in nodes if not is_ours(x) and x.dtype.kind == "u" and x.shape]
+    arrays = arrays or [
+        x
+        for x in nodes
+        if not is_ours(x) and x.shape and jnp.issubdtype(x.dtype, jnp.unsignedinteger)
+    ]
     return not arrays or any(x.donated for x in arrays)
 
 
@@ -76,9 +82,11 @@ def explain(compiled: jax.stages.Compiled) -> Explanation:
     instructions = schedule.instructions()
     ours = [x for x in instructions if x.is_ours and x.opcode not in ("copy_start", "copy_done")]
     starts = any(x.opcode == "start" for x in ours)
+    streamed = Findings.read(text)
     params_on_host = any("params_on_host = 1" in x.text for x in ours)
     donated = _is_donated(compiled)
-    state_shapes = {s for x in ours for s in re.findall(r"\w+\[[\d,]+\]\S*S\(5\)", x.result)}
+    writers = [x for x in instructions if x.is_ours and (streamed or x in ours)]
+    state_shapes = {s for x in writers for s in re.findall(r"\w+\[[\d,]+\]\S*S\(5\)", x.result)}
     copied = any(
         x.opcode in ("copy", "copy-start", "async-start", "call-start", "custom-call-start")
         and any(shape in x.result for shape in state_shapes)
@@ -86,10 +94,14 @@ def explain(compiled: jax.stages.Compiled) -> Explanation:
     )
     overlapped = schedule.hidden() >= 0.5
 
-    advice = []
-    if not ours:
+    advice = [line for x in streamed for line in x.advice]
+    if streamed:
+        updated = sum(x.updated for x in streamed)
+        overlapped = 2 * sum(x.hidden for x in streamed) >= updated if updated else not advice
+        starts = any("S(5)" in x.result for x in instructions)
+    if not ours and not streamed:
         advice.append("No jax_offload optimizer runs in this program.")
-    elif not starts:
+    elif ours and not starts:
         advice.append(
             "Nothing is offloaded. That is so on the CPU backend, with offload='off' and for tiny "
             "leaves. Otherwise the state is in device memory: use jax_offload.convert_state."
@@ -105,8 +117,13 @@ def explain(compiled: jax.stages.Compiled) -> Explanation:
             "optax.MultiSteps with accumulate=k, optax.apply_if_finite with skip_nonfinite=True, "
             "and a jnp.where or lax.cond around the update with its skip argument."
         )
-    # Host threads update weights on the host after the backward scan, whatever the user changes.
-    if starts and not (overlapped or params_on_host) and any(map(schedule.products, instructions)):
+    is_serial = starts and not overlapped and any(map(schedule.products, instructions))
+    if is_serial and params_on_host and not streamed:
+        advice.append(
+            "Weights on the host are updated after the backward pass. jax_offload.streamed "
+            "updates each layer inside it."
+        )
+    elif is_serial and not streamed:
         pipelined = text.startswith("HloModule jit_pipelined_step")
         advice.append(why_serial(schedule, pipelined=pipelined))
     return Explanation(device_bytes, host_bytes, donated and not copied, overlapped, tuple(advice))

@@ -64,7 +64,8 @@ def why_serial(schedule: Schedule, *, pipelined: bool) -> str:
     ((cause, _),) = nbytes.most_common(1)
     if pipelined:
         return cause
-    return f"{cause} jax_offload.pipelined runs the updates under the next forward pass."
+    inside = " jax_offload.streamed moves them into the scan." * (cause == _LOOP)
+    return f"{cause}{inside} jax_offload.pipelined runs the updates under the next forward pass."
 
 
 def _causes(schedule: Schedule, computation: list[Instruction]) -> Iterator[tuple[str, int]]:

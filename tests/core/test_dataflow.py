@@ -7,8 +7,15 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from jax_offload._core.axis_rules import one_slice, operand_axes
-from jax_offload._core.dataflow import Dataflow, Environment, downstream, layer_axes, upstream
+from jax_offload._core.axis_rules import one_slice
+from jax_offload._core.dataflow import (
+    Dataflow,
+    Environment,
+    downstream,
+    layer_axes,
+    slicing_of,
+    upstream,
+)
 
 N = 3  # the length of every axis, so that shapes give nothing away
 STACK = np.random.default_rng(0).standard_normal((N, N, N), np.float32)
@@ -92,8 +99,9 @@ def test_a_layered_value_needs_no_other_layer(steps, first_axis, layer):
         expected = layer_of(arrays[value], axis)
         np.testing.assert_array_equal(layer_of(changed[value], axis), expected)
         if node := value.source:
-            operands = list(map(layer_of, arrays.read(node.inputs), operand_axes(node.eqn, axis)))
-            alone = one_slice(node.eqn, axis, operands)
+            slicing = slicing_of(value, axis, N)
+            operands = list(map(layer_of, arrays.read(node.inputs), slicing.operands))
+            (alone,) = one_slice(node.eqn, slicing, operands)
             np.testing.assert_allclose(np.float32(alone), np.float32(expected), 1e-4, 1e-4)
 
 

@@ -65,6 +65,7 @@ def adamw(clip=None, **offload):
     return jo.adamw(0.01, eps=1e-3, max_grad_norm=clip, offload=jo.Offload(**offload))
 
 
+PARKING = functools.partial(jo.streamed, activations="host")
 CASES = {
     "zero-copy": dict(tx=adamw(1.0)),
     "ring": dict(tx=adamw(), body=unrolled(block), stacked=False),
@@ -76,21 +77,29 @@ CASES = {
     "pipelined unrolled": dict(tx=adamw(1.0), pipelined=True, body=unrolled(block), stacked=False),
     "remat": dict(tx=adamw(mode="off"), body=unrolled(jo.remat(block)), stacked=False),
     "remat_scan": dict(tx=adamw(mode="off"), body=scanned(jo.remat_scan)),
-    "host weights": dict(tx=adamw(1.0, threads=3), body=scanned(jo.remat_scan), on_host=True),
+    "host weights": dict(tx=adamw(1.0), body=scanned(jo.remat_scan), on_host=True),
+    "host weights, cpu": dict(
+        tx=adamw(1.0, mode="cpu", threads=3), body=scanned(jo.remat_scan), on_host=True
+    ),
+    "streamed, kept": dict(tx=adamw(1.0), wrap=PARKING, on_host=True),
 }
 
 
-def trainer(tx, body=None, stacked=True, pipelined=False, on_host=False):
+def trainer(tx, body=None, stacked=True, pipelined=False, on_host=False, wrap=None, steps=STEPS):
     (start, x), grad = problem(stacked), gradient(body or scanned(jax.lax.scan))
     loop, layers = jo.pipelined(grad, tx), snapshot(start["layers"])
-    step = jax.jit(lambda p, s, x: fused_step(tx, p, s, grad(p, x)[1]), donate_argnums=(0, 1))
+
+    def plain(params, state, x):
+        return fused_step(tx, params, state, grad(params, x)[1])
+
+    step = jax.jit(wrap(plain) if wrap else plain, donate_argnums=(0, 1))
     copy, init = jax.jit(lambda p: jax.tree.map(jnp.copy, p)), jax.jit(tx.init, keep_unused=True)
 
     def train():
         params = copy(start) | ({"layers": jo.to_host(layers)} if on_host else {})
         state = tx.init(params) if on_host else init(params)
         run = loop.init(params, state)
-        for _ in range(STEPS):
+        for _ in range(steps):
             if pipelined:
                 run, _ = loop.step(run, x)
             else:
@@ -154,6 +163,27 @@ def test_no_run_differs_beside_other_threads(name, others):
     else:
         with ThreadPoolExecutor(4) as pool:
             assert sum(pool.map(differs, range(RUNS))) == 0
+
+
+STREAMED = {
+    "scanned": dict(wrap=jo.streamed),
+    "on the host": dict(wrap=PARKING, on_host=True),
+    "unrolled": dict(wrap=jo.streamed),
+}
+
+
+@pytest.mark.parametrize("moments", ["float32", "int8"])
+@pytest.mark.parametrize("name", STREAMED)
+def test_200_streamed_steps_have_the_plain_steps_bits(name, moments):
+    layers = dict(body=unrolled(block), stacked=False) if name == "unrolled" else {}
+    make = functools.partial(trainer, adamw(moments=moments), steps=200, **layers)
+    expected, train = make()(), make(**STREAMED[name])
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(expected))
+    assert_same_bits(train(), expected)
+    _native.inject_faults(max_delay_us=300)
+    assert_same_bits(train(), expected)
+    with beside(*bystanders()):
+        assert_same_bits(train(), expected)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name != "off"])

@@ -1,0 +1,72 @@
+"""What a node of a graph computes, whole or slice by slice.
+
+Most are JAX's equations. One of our own stands in a jaxpr as a primitive that is never lowered:
+whoever put it there evaluates it.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+from jax.extend.core import JaxprEqn, Primitive
+
+from jax_offload._core import axis_rules
+from jax_offload._core.axis_rules import Slicing
+from jax_offload._core.jaxprs import rebind
+from jax_offload._core.types import Arrays, Aval
+
+
+class Operation(abc.ABC):
+    @property
+    @abc.abstractmethod
+    def name(self) -> str: ...
+
+    @abc.abstractmethod
+    def whole(self, operands: Arrays) -> Arrays: ...
+
+    @abc.abstractmethod
+    def slicings(self, parts: int) -> list[Slicing]:
+        """Every way to compute it in so many parts, whatever its arrays' lengths and shardings."""
+
+    @abc.abstractmethod
+    def one_slice(self, slicing: Slicing, index: jax.Array, operands: Arrays) -> Arrays: ...
+
+    @abc.abstractmethod
+    def fold(self, total: jax.Array, part: jax.Array) -> jax.Array:
+        """Combines two shares of a result to which every slice contributes."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Equation(Operation):
+    eqn: JaxprEqn
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    def whole(self, operands: Arrays) -> Arrays:
+        return rebind(self.eqn, operands)
+
+    def slicings(self, parts: int) -> list[Slicing]:
+        return axis_rules.slicings(self.eqn, parts)
+
+    def one_slice(self, slicing: Slicing, index: jax.Array, operands: Arrays) -> Arrays:
+        return axis_rules.one_slice(self.eqn, slicing, operands)
+
+    def fold(self, total: jax.Array, part: jax.Array) -> jax.Array:
+        return axis_rules.FOLDS[self.name](total, part)
+
+
+_operation_p = Primitive("jax_offload_operation")
+_operation_p.multiple_results = True
+_operation_p.def_abstract_eval(lambda *_, operation, types: list(types))
+
+
+def record(operation: Operation, operands: Sequence[jax.Array], types: Sequence[Aval]) -> Arrays:
+    """Puts it in the jaxpr that is being traced, with results of these types."""
+    return _operation_p.bind(*operands, operation=operation, types=tuple(types))
+
+
+def operation_of(eqn: JaxprEqn) -> Operation:
+    return eqn.params["operation"] if eqn.primitive is _operation_p else Equation(eqn)

@@ -1,0 +1,48 @@
+"""Warns of a step that is right, but that copies host arrays or offloads nothing."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax.interpreters import mlir
+
+from jax_offload._core import program
+from jax_offload._core.compat import HOST
+from jax_offload._core.types import Aval
+from jax_offload._core.warnings import warn
+from jax_offload._fused.spec import StepSpec
+
+
+class Placement(NamedTuple):
+    """Of the arrays that a program updates."""
+
+    misplaced: bool = False  # some state that belongs on the host is on the device
+    state_on_host: bool = False
+    params_on_host: bool = False
+
+    @classmethod
+    def of(cls, spec: StepSpec, slots: Sequence[Sequence[Aval]]) -> "Placement":
+        offloaded = [x for leaf, x in zip(spec.leaves, slots, strict=True) if leaf.layout.offloaded]
+        return cls(
+            any(slot.memory_space != HOST for types in offloaded for slot in types),
+            bool(offloaded),
+            any(leaf.layout.param_on_host for leaf in spec.leaves),
+        )
+
+    def warn_of_waste(self, ctx: mlir.LoweringRuleContext) -> None:
+        if self.misplaced:
+            return warn(
+                "The optimizer's state is in device memory, so nothing is offloaded. If it was "
+                "loaded, or made under out_shardings, put it back in host memory with "
+                "state = jax_offload.convert_state(tx, state, params)."
+            )
+        if self.params_on_host and program.keeps_its_host_arguments(ctx, "x(b?f)"):
+            warn(
+                "This step does not donate its parameters, so XLA copies those in host memory on "
+                "every call. Donate them, as you do the optimizer's state."
+            )
+        if self.state_on_host and program.keeps_its_host_arguments(ctx, "xui"):
+            warn(
+                "This step does not donate the optimizer's state, so XLA copies all of it on every "
+                "call, which is several times slower and doubles host memory. Donate it: "
+                "donate_argnums in jax.jit and nnx.jit, donate='all' in eqx.filter_jit."
+            )

@@ -1,0 +1,171 @@
+"""A clip in which no part of the gradient waits for another. docs/streamed.md defines it."""
+
+import numbers
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from jax_offload._core import checks, trees
+from jax_offload._core.compat import varying_axes
+from jax_offload._core.per_device import sum_over
+from jax_offload._core.types import Arrays, Leaf, PyTree
+
+SCOPE = "jax_offload_clip_by_layer"  # by which `apply_gradients` knows that it heeds `loss_scale`
+_MEMORY, _LEAST_SHARE = 0.9, 1e-12
+# A norm that overflows float32 does not underflow when the gradient is multiplied by this.
+_SHRINK = 2.0**-80
+
+
+class ClipByLayerState(NamedTuple):
+    """The state of `clip_by_layer`.
+
+    Attributes:
+      shares: a tree like the parameters, with each part's usual share of the squared norm.
+    """
+
+    shares: PyTree
+
+
+class _Norms(NamedTuple):
+    """Of a leaf's parts. Where a norm `is_huge`, its value is that times `_SHRINK`."""
+
+    value: jax.Array
+    is_huge: jax.Array
+
+    @classmethod
+    def of(cls, grad: jax.Array, axis: int | None) -> "_Norms":
+        others = tuple(k for k in range(grad.ndim) if k != axis)
+        grad = grad.astype(jnp.float32)
+        shards = tuple(
+            x for x in jax.sharding.get_abstract_mesh().axis_names if x in varying_axes(grad)
+        )
+        squares, shrunk = (
+            sum_over(jnp.sum(jnp.square(x), others), shards) for x in (grad, grad * _SHRINK)
+        )
+        is_huge = ~jnp.isfinite(squares)
+        return cls(jnp.sqrt(jnp.where(is_huge, shrunk, squares)), is_huge)
+
+
+def _axes(layer_axes: PyTree, tree: PyTree) -> list[int | None]:
+    if (leaves := jax.tree.leaves(layer_axes)) and all(map(callable, leaves)):
+        layer_axes = layer_axes(tree)
+    paths, arrays, _ = trees.named_leaves("params", tree)
+    axes = trees.per_leaf("layer_axes", layer_axes, tree)
+    for path, array, axis in zip(paths, arrays, axes, strict=True):
+        if axis is not None and (isinstance(axis, bool) or not isinstance(axis, numbers.Integral)):
+            raise TypeError(
+                f"layer_axes has {axis!r} for {path}; it must hold Python integers and None. Under "
+                "optax.inject_hyperparams, pass static_args=('layer_axes',)."
+            )
+        if axis is not None and not -jnp.ndim(array) <= int(axis) < jnp.ndim(array):
+            raise ValueError(
+                f"layer_axes has {axis} for {path}, which has shape {jnp.shape(array)}."
+            )
+    return [None if k is None else int(k) % jnp.ndim(x) for x, k in zip(arrays, axes, strict=True)]
+
+
+def _parts(leaf: Leaf, axis: int | None) -> tuple[int, ...]:
+    return () if axis is None else (jnp.shape(leaf)[axis],)
+
+
+def _normalised(shares: Arrays) -> Arrays:
+    shares = [jnp.maximum(x, _LEAST_SHARE) for x in shares]
+    total = sum(jnp.sum(x) for x in shares)
+    return [x / total for x in shares]
+
+
+def _clipped(grad: jax.Array, axis: int | None, norms: _Norms, limit: jax.Array) -> jax.Array:
+    """In two factors, since their product could be too small for float32."""
+    first = jnp.where(norms.is_huge, _SHRINK, 1.0)
+    clips = jnp.isfinite(norms.value) & (norms.value > limit * first)
+    factors = jnp.where(clips, first, 1.0), jnp.where(clips, limit / norms.value, 1.0)
+    first, second = (
+        jnp.expand_dims(x, [k for k in range(grad.ndim) if k != axis]) for x in factors
+    )
+    return (grad.astype(jnp.float32) * first * second).astype(grad.dtype)
+
+
+def _next_shares(shares: Arrays, norms: list[_Norms], skips: jax.Array) -> Arrays:
+    any_huge = jnp.any(jnp.stack([jnp.any(x.is_huge) for x in norms]))
+    values = [jnp.where(any_huge & ~x.is_huge, x.value * _SHRINK, x.value) for x in norms]
+    largest = jnp.max(jnp.stack([jnp.max(x, initial=0) for x in values]))
+    squares = [jnp.square(x / largest) for x in values]
+    total = sum(jnp.sum(x) for x in squares)  # not a number if all are zero, or any is not finite
+    moved = _normalised(
+        [_MEMORY * w + (1 - _MEMORY) * s / total for w, s in zip(shares, squares, strict=True)]
+    )
+    return [
+        jnp.where(jnp.isfinite(total) & ~skips, new, old)
+        for new, old in zip(moved, shares, strict=True)
+    ]
+
+
+def clip_by_layer(
+    max_norm: ArrayLike, *, layer_axes: PyTree | Callable[[optax.Params], PyTree]
+) -> optax.GradientTransformationExtraArgs:
+    """Keeps the gradient's norm within `max_norm`, by holding each layer to its usual share of it.
+
+    No layer waits for another, so under `streamed` no gradient is kept. The bound is that of
+    `optax.clip_by_global_norm`, but the numbers are not. `update` heeds `loss_scale` and `skip`.
+
+    Args:
+      max_norm: the most that the norm of the whole clipped gradient can be.
+      layer_axes: the axis that counts each leaf's layers, or None for a leaf that is one part. Like
+        vmap's `in_axes`, it may be one for all or a prefix tree. Or a function of the parameters.
+
+    Example:
+      >>> tx, grads = jo.clip_by_layer(2.0, layer_axes=0), jnp.array([[30.0], [0.5], [0.0], [-4.0]])
+      >>> tx.update(grads, tx.init(grads))[0].ravel().round(4).tolist()
+      [1.0, 0.5, 0.0, -1.0]
+    """
+    checks.hyperparameter("max_norm", max_norm, checks.POSITIVE)
+
+    def init(params: optax.Params) -> ClipByLayerState:
+        params = trees.unboxed(params)
+        leaves, structure = jax.tree.flatten(params)
+        total = max(1, sum(jnp.size(x) for x in leaves))
+        shapes = list(map(_parts, leaves, _axes(layer_axes, params)))
+        shares = [
+            jnp.full(shape, jnp.size(x) / max(1, *shape, 1) / total, jnp.float32)
+            for x, shape in zip(leaves, shapes, strict=True)
+        ]
+        return ClipByLayerState(jax.tree.unflatten(structure, _normalised(shares)))
+
+    @jax.named_scope(SCOPE)
+    @jax.numpy_dtype_promotion("standard")
+    def update(
+        updates: optax.Updates,
+        state: ClipByLayerState,
+        params: optax.Params | None = None,
+        **extra: object,
+    ) -> tuple[optax.Updates, ClipByLayerState]:
+        paths, grads, structure = trees.named_leaves("grads", updates)
+        checks.dtypes(paths, grads, checks.FLOATS)
+        trees.same_tree("grads", updates, "the clip's state", state.shares)
+        if not grads:
+            return updates, state
+        grads, axes = list(map(jnp.asarray, grads)), _axes(layer_axes, trees.unboxed(updates))
+        shares, shares_structure = jax.tree.flatten(state.shares)
+        for path, grad, axis, share in zip(paths, grads, axes, shares, strict=True):
+            if jnp.shape(share) != _parts(grad, axis):
+                raise ValueError(
+                    f"The clip's state was made for other layers than those of {path}."
+                )
+        scale, skip = extra.get("loss_scale"), extra.get("skip")
+        limit = jnp.float32(max_norm) * checks.scalar(
+            "loss_scale", 1.0 if scale is None else scale
+        ).astype(jnp.float32)
+        norms = list(map(_Norms.of, grads, axes))
+        clipped = list(map(_clipped, grads, axes, norms, [limit * jnp.sqrt(x) for x in shares]))
+        shares = _next_shares(
+            shares, norms, checks.scalar("skip", False if skip is None else skip).astype(bool)
+        )
+        return structure.unflatten(clipped), ClipByLayerState(
+            jax.tree.unflatten(shares_structure, shares)
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -1,0 +1,131 @@
+"""Decides where each stack that a loop gives is written: over which old one, or in which memory."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+
+from jax_offload._core.compat import HOST
+from jax_offload._core.dataflow import Value, downstream
+from jax_offload._memory.placement import TINY
+from jax_offload._streamed.demand import Body, Demand, Slice
+from jax_offload._streamed.leaves import LeafOperation
+from jax_offload._streamed.plan import Loop, earlier
+
+
+@dataclasses.dataclass
+class Homes:
+    old: dict[Value, Value]  # the stack that a new one overwrites
+    tags: dict[Value, str]  # of those that get room of their own in host memory
+
+    @classmethod
+    def of(cls, demand: Demand) -> "Homes":
+        homes, plan = cls({}, {}), demand.plan
+        on_host = set(plan.on_host)
+        for loop in sorted(demand.bodies, key=lambda loop: len(earlier([loop]))):
+            body = demand.bodies[loop]
+            pairs = sorted(_candidates(demand, loop), key=lambda pair: pair[0])
+            taken = set(homes.old.values())
+            for _, new, old in pairs:
+                if new not in homes.old and old not in taken:
+                    homes.old[new] = old
+                    taken.add(old)
+            on_host.update(x for x in body.results if homes.old.get(x) in on_host)
+            homes._follow_jit(demand, [x for x in body.results if x not in on_host])
+            for value in (x for x in body.results if x not in homes.old):
+                if value in plan.stacks.activations:
+                    homes.tags |= {value: "activations"} if _can_park(value) else {}
+                elif value in plan.layered and (
+                    value.aval.memory_space == HOST or _is_for_host_weights(demand, value, on_host)
+                ):
+                    homes.tags[value] = "gradients"
+        return homes
+
+    def _follow_jit(self, demand: Demand, on_device: list[Value]) -> None:
+        """jit gives each result the first donated argument of its type, whatever it comes from."""
+        plan, alike = demand.plan, collections.defaultdict(list)
+        for value in dict.fromkeys(plan.flow.results):
+            old = self.old.get(value)
+            if (
+                value in on_device
+                and old
+                and old.argument is not None
+                and old.aval.memory_space != HOST
+            ):
+                alike[old.aval, plan.layered[value].axis].append(value)
+        for values in alike.values():
+            olds = sorted((self.old[x] for x in values), key=lambda x: x.argument or 0)
+            self.old.update(zip(values, olds, strict=True))
+
+
+def _candidates(demand: Demand, loop: Loop) -> Iterator[tuple[int, Value, Value]]:
+    """A new stack and an old one of its type from which it comes, with the steps between them.
+
+    The old one is read along the very axis by which the new one is written.
+    """
+    plan, body, ended = demand.plan, demand.bodies[loop], earlier([loop])
+    for new in (x for x in body.results if x in plan.layered):
+        axis = plan.layered[new].axis
+        for distance, (old, k) in _ancestors(body, (new, axis)):
+            is_alike = (old.aval.shape, old.aval.dtype, old.aval.sharding.spec, k) == (
+                new.aval.shape,
+                new.aval.dtype,
+                new.aval.sharding.spec,
+                axis,
+            )
+            is_alike &= old.aval.manual_axis_type == new.aval.manual_axis_type
+            is_free = old not in plan.results and old not in plan.flow.closed_over
+            if (
+                is_alike
+                and is_free
+                and (new in plan.results or all(use.unit in ended for use in demand.uses[old]))
+            ):
+                yield distance, new, old
+
+
+def _ancestors(body: Body, item: Slice) -> Iterator[tuple[int, Slice]]:
+    """The slices that the loop reads for this one."""
+    pending, seen = [(0, item)], {item}
+    for distance, item in pending:
+        if item in body.read:
+            yield distance, item
+        operands = body.operands(item)
+        if operands and isinstance(operation := body.computed[item][0].operation, LeafOperation):
+            node = body.computed[item][0]
+            k = operation.replaced[node.outputs.index(item[0])]
+            operands = [] if k is None else [(node.inputs[k], item[1])]
+        pending += [(distance + 1, x) for x in operands if x not in seen]
+        seen.update(operands)
+
+
+def _can_park(value: Value) -> bool:
+    """XLA's own copies fail on a stack of one layer."""
+    dtype, layers = value.aval.dtype, value.aval.shape[0]
+    if (
+        jnp.issubdtype(dtype, jax.dtypes.extended)
+        or dtype == jax.dtypes.float0
+        or jax.dtypes.itemsize_bits(dtype) < 8
+    ):
+        return False
+    least = 1 if jnp.issubdtype(dtype, jnp.inexact) else TINY
+    return layers > 1 and value.aval.size > least * layers
+
+
+def _is_for_host_weights(demand: Demand, value: Value, on_host: set[Value]) -> bool:
+    """Whether it is their gradient, and all that use it can take it from host memory."""
+    plan = demand.plan
+    if value in plan.results or not plan.layered[value].is_large:
+        return False
+    for unit, is_sliced in demand.uses[value]:
+        if not (
+            is_sliced or (not isinstance(unit, Loop) and isinstance(unit.operation, LeafOperation))
+        ):
+            return False
+    following = downstream(
+        [value],
+        lambda node: all(x in plan.layered and plan.layered[x].is_large for x in node.outputs),
+    )
+    met = (x for y in following for node in y.users for x in node.inputs)
+    return any(x in on_host and jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in met)

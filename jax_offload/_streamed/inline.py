@@ -1,0 +1,149 @@
+"""Opens what stands between a step's scans and its update, so that both are in one graph."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+from jax_offload._core.barriers import barrier, map_alike_p
+from jax_offload._core.compat import has_effects, scan_sections
+from jax_offload._core.dataflow import Dataflow, Environment, Node, Value, downstream, multiplies
+from jax_offload._core.jaxprs import called_by, closed, in_context_of, primitives_in
+from jax_offload._core.trees import chosen, merged
+from jax_offload._core.types import Arrays
+from jax_offload._fused.primitive import step_p
+from jax_offload._streamed import shard_maps
+from jax_offload._streamed.stacks import scanned_arguments
+
+# Each runs one jaxpr, and adds only rules for its derivatives.
+_CALLS = {
+    "closed_call": "call_jaxpr",
+    "core_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "jax_offload_remat": "jaxpr",
+    "jit": "jaxpr",
+}
+
+
+def holds(eqn: JaxprEqn, name: str) -> bool:
+    """Whether a primitive of that name is nested in it."""
+    return any(primitive.name == name for primitive in [*primitives_in(eqn)][1:])
+
+
+def inline(jaxpr: ClosedJaxpr, arguments: Sequence[jax.Array], computed: Sequence[bool]) -> Arrays:
+    """Evaluates it. The `computed` arguments come from the model's work, and so are no weights."""
+    flow = Dataflow(jaxpr)
+    work = (node for node in flow.nodes if node.name in ("scan", "gather") or multiplies(node.eqn))
+    activations = downstream(
+        [*chosen(flow.arguments, computed)[0], *(x for node in work for x in node.outputs)]
+    )
+    arrays = Environment(flow.closed_over)
+    arrays.write(flow.arguments, arguments)
+    for node in flow.live_nodes():
+        arrays.write(
+            node.outputs,
+            _evaluate(node, arrays.read(node.inputs), [x in activations for x in node.inputs]),
+        )
+    return arrays.read(flow.results)
+
+
+def _evaluate(node: Node, operands: Arrays, computed: list[bool]) -> Arrays:
+    eqn = node.eqn
+    if node.name in _CALLS:
+        with in_context_of(eqn):
+            operands = _constrained(operands, eqn.params.get("in_shardings"))
+            results = inline(called_by(eqn, eqn.params[_CALLS[node.name]]), operands, computed)
+            return _constrained(results, eqn.params.get("out_shardings"))
+    if eqn.primitive is map_alike_p:  # which does not use its other operands
+        return operands[: len(node.outputs)]
+    if node.name == "scan":
+        return _with_operands_forwarded(node, operands)
+    if node.name == "cond" and _is_arithmetic(eqn):
+        with in_context_of(eqn):
+            branches = [inline(x, operands[1:], computed[1:]) for x in eqn.params["branches"]]
+            return [_select(operands[0], cases) for cases in zip(*branches, strict=True)]
+    if node.name == "remat2" and holds(eqn, "scan") and any(weights := _scanned(eqn, computed)):
+        # The barrier keeps XLA from merging the recomputation with the forward pass.
+        stacks, others = chosen(operands, weights)
+        others = barrier(others) if eqn.params["differentiated"] else others
+        with in_context_of(eqn):
+            return inline(closed(eqn.params["jaxpr"]), merged(weights, stacks, others), computed)
+    if node.name == "shard_map" and holds(eqn, "scan") and not holds(eqn, step_p.name):
+        body = _inlined(eqn, computed)
+        if any(_scanned(eqn, computed)) and shard_maps.can_open(body):
+            with in_context_of(eqn):
+                return shard_maps.opened(eqn, body, operands)
+    return node.operation.whole(operands)
+
+
+def _inlined(eqn: JaxprEqn, computed: list[bool]) -> Dataflow:
+    """Its jaxpr, with all that is nested in it opened."""
+    body: Jaxpr = eqn.params["jaxpr"]
+    if eqn.primitive.name == "shard_map":
+        return Dataflow(shard_maps.retraced(eqn, lambda *xs: inline(closed(body), xs, computed)))
+    return Dataflow(
+        jax.make_jaxpr(lambda *xs: inline(closed(body), xs, computed))(*closed(body).in_avals)
+    )
+
+
+def _scanned(eqn: JaxprEqn, computed: list[bool]) -> list[bool]:
+    """For each operand, whether it is a weight that a scan inside takes layer by layer."""
+    body = _inlined(eqn, computed)
+    scanned = scanned_arguments(body)
+    return [
+        x in scanned and not is_computed
+        for x, is_computed in zip(body.arguments, computed, strict=True)
+    ]
+
+
+def _constrained(arrays: Arrays, shardings: Sequence[object] | None) -> Arrays:
+    """As a nested jit's shardings have them."""
+
+    def constrain(x: jax.Array, sharding: object) -> jax.Array:
+        if not isinstance(sharding, jax.NamedSharding) or sharding.mesh.size == 1:
+            return x
+        sharding = jax.NamedSharding(sharding.mesh, sharding.spec)
+        if sharding.mesh.explicit_axes:
+            return jax.sharding.reshard(x, sharding)
+        return jax.lax.with_sharding_constraint(x, sharding)
+
+    return list(map(constrain, arrays, shardings)) if shardings else arrays
+
+
+def _is_arithmetic(cond: JaxprEqn) -> bool:
+    """As are the branches of optax's wrappers. Both can then be computed, and one selected."""
+    loops = holds(cond, "scan") or holds(cond, "while")
+    is_for_platforms = cond.params.get("branches_platforms") is not None
+    return not (loops or is_for_platforms or has_effects(cond) or multiplies(cond))
+
+
+def _select(index: jax.Array, cases: Sequence[jax.Array]) -> jax.Array:
+    if all(case is cases[0] for case in cases):
+        return cases[0]
+    return jax.lax.select_n(jnp.clip(index, 0, len(cases) - 1), *cases)
+
+
+def _with_operands_forwarded(scan: Node, operands: Arrays) -> Arrays:
+    """Takes a stacked result that is only a scanned operand, or a cast of one, from that operand.
+
+    nnx.scan returns its weights, and a body with no checkpoint saves their casts.
+    """
+    results, (shared, carried) = scan.operation.whole(operands), scan_sections(scan.eqn)
+    body = Dataflow(scan.eqn.params["jaxpr"], inline=True)
+
+    def forwarded(value: Value) -> jax.Array | None:
+        if (node := value.source) and node.name == "convert_element_type":
+            stack = forwarded(node.inputs[0])
+            return None if stack is None else node.operation.whole([stack])[0]
+        is_scanned = value.argument is not None and value.argument >= shared + carried
+        return operands[value.argument or 0] if is_scanned else None
+
+    for k in range(carried, len(results)):
+        if (stack := forwarded(body.results[k])) is not None and jax.typeof(stack) == jax.typeof(
+            results[k]
+        ):
+            results[k] = stack
+    return results

@@ -1,0 +1,312 @@
+"""Emits one loop over the layers.
+
+What the scan's body needs from the host is fetched a layer ahead. What only the update needs is
+fetched beside its own layer's work, and each leaf is updated as soon as its arrays have come, while
+the later ones' are still on the link. New layers go back beside the next layer's work.
+"""
+
+import collections
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
+from jax.interpreters import ad
+
+from jax_offload._core.abi import Direction
+from jax_offload._core.axis_rules import Slicing, sum_dtype
+from jax_offload._core.barriers import barrier
+from jax_offload._core.compat import is_on_host, scan_sections
+from jax_offload._core.dataflow import Environment, Node, Value
+from jax_offload._core.jaxprs import in_context_of
+from jax_offload._core.types import Arrays, PyTree
+from jax_offload._fused.decision import Condition
+from jax_offload._memory.scan import Order, Overwrite, Prefetch, StoreResult, scan_layers
+from jax_offload._memory.transfer import (
+    Transfer,
+    copy_done,
+    copy_start,
+    during,
+    layer_type,
+    only_if,
+    reserve,
+)
+from jax_offload._streamed.demand import Body, Demand, Slice
+from jax_offload._streamed.homes import Homes
+from jax_offload._streamed.leaves import LeafOperation
+from jax_offload._streamed.plan import Loop
+from jax_offload._streamed.stacks import scanned, stacked
+
+
+class _Gate(NamedTuple):
+    """A copy is made only if this holds. Most calls of an optimizer that accumulates need none."""
+
+    scalars: Value
+    condition: Condition
+
+
+class _Layer:
+    """The slices of one turn, each computed when it is first asked for."""
+
+    def __init__(
+        self, body: Body, arrays: Environment, index: jax.Array, read: Callable[[Slice], jax.Array]
+    ) -> None:
+        self.body, self.arrays, self.index, self.read = body, arrays, index, read
+        self.slices: dict[Slice, jax.Array] = {}
+        self.arriving: dict[Slice, tuple[list[Slice], Transfer]] = {}
+        self.last_update: Slice | None = None
+
+    def __getitem__(self, item: Slice) -> jax.Array:
+        if item in self.arriving and item not in self.slices:
+            self._arrive(*self.arriving[item])
+        elif item not in self.slices and item in self.body.computed:
+            self._compute(*self.body.computed[item])
+        elif item not in self.slices:
+            self.slices[item] = self.read(item)
+        return self.slices[item]
+
+    def _arrive(self, items: list[Slice], transfer: Transfer) -> None:
+        if last := self.last_update:  # or XLA would wait for all before it updated any
+            self.slices[last], token = barrier((self.slices[last], transfer.token))
+            transfer = transfer._replace(token=token)
+        self.slices.update(zip(items, copy_done(transfer), strict=True))
+
+    def _compute(self, node: Node, slicing: Slicing) -> None:
+        pairs = zip(node.inputs, slicing.operands, strict=True)
+        operands = [self.arrays[x] if k is None else self[x, k] for x, k in pairs]
+        with in_context_of(node.eqn), node.eqn.ctx.manager:
+            results = node.operation.one_slice(slicing, self.index, operands)
+        items = [
+            (x, -1 if k is None else k) for x, k in zip(node.outputs, slicing.results, strict=True)
+        ]
+        self.slices.update(zip(items, results, strict=True))
+        if isinstance(node.operation, LeafOperation):
+            self.last_update = items[-1]
+
+
+class Emitter:
+    def __init__(self, loop: Loop, demand: Demand, homes: Homes, arrays: Environment) -> None:
+        self.loop, self.homes, self.arrays = loop, homes, arrays
+        self.body = body = demand.bodies[loop]
+        self.order = Order(loop.parts, bool(body.scan and body.scan.eqn.params["reverse"]))
+        self.ys = stacked(body.scan) if body.scan else []
+        self.xs = [(x, 0) for x in scanned(body.scan)] if body.scan else []
+        self.ahead = body.reads_of(self.xs)
+        self.remote = [x for x in body.read if is_on_host(arrays[x[0]]) or x[0] in homes.tags]
+        axes = {
+            value: axis
+            for (value, axis), (node, _) in body.computed.items()
+            if value in body.results
+            and demand.plan.slicing[node].results[node.outputs.index(value)]
+            == (None if axis < 0 else axis)
+        }
+        axes |= {y: 0 for y in self.ys if y in body.results}
+        self.totals = [x for x in body.results if axes.get(x) == -1]
+        stacks = [(x, axes[x]) for x in body.results if axes.get(x, -1) >= 0]
+        self.stored = [x for x in stacks if x[0] in homes.tags or self._old(x) in self.remote]
+        self.carried = [x for x in stacks if x not in self.stored and x[0] in homes.old]
+        self.stacked = [x for x in stacks if x not in self.stored and x not in self.carried]
+
+    def _old(self, item: Slice) -> Slice | None:
+        return (self.homes.old[item[0]], item[1]) if item[0] in self.homes.old else None
+
+    @property
+    def changes_nothing(self) -> bool:
+        return self.loop.scan is not None and not (self.body.computed or self.remote or self.stored)
+
+    def _store_gate(self, item: Slice) -> _Gate | None:
+        """If the leaf's kernel is not to write, the old layer is the new one already."""
+        node, old = item[0].source, self._old(item)
+        if (
+            node is None
+            or old is None
+            or not isinstance(operation := node.operation, LeafOperation)
+        ):
+            return None
+        k = operation.replaced[node.outputs.index(item[0])]
+        conditions = operation.conditions(k) if k is not None and node.inputs[k] is old[0] else None
+        return conditions and _Gate(node.inputs[operation.positions.scalars], conditions[1])
+
+    def _fetch_gate(self, item: Slice) -> _Gate | None:
+        """Only if nothing else would see a layer that was not fetched."""
+        node, *others = self.body.read[item]
+        if others or not isinstance(operation := node.operation, LeafOperation):
+            return None
+        k = node.inputs.index(item[0])
+        if k in operation.replaced:
+            new = node.outputs[operation.replaced.index(k)], item[1]
+            is_read = any(new in self.body.operands(x) for x in self.body.computed)
+            if is_read or new not in self.stored or not self._store_gate(new):
+                return None
+        conditions = operation.conditions(k)
+        return conditions and _Gate(node.inputs[operation.positions.scalars], conditions[0])
+
+    def _holds(self, gate: _Gate | None) -> jax.Array | None:
+        return gate and gate.condition.holds(self.arrays[gate.scalars])
+
+    def _zeros(self, item: Slice, parts: int | None) -> jax.Array:
+        return ad.zeros_like_aval(layer_type(item[0].aval, item[1], parts))
+
+    def _prefetch(self, items: Collection[Slice]) -> Prefetch:
+        stacks, axes = self.arrays.read(x for x, _ in items), tuple(k for _, k in items)
+        return Prefetch.of(stacks, axes, self.order, self.loop.parts)
+
+    def _overwrite(self, items: list[Slice], gate: _Gate | None, tag: str) -> Overwrite:
+        def stack_for(item: Slice) -> jax.Array:
+            (value, axis), on_host = item, True if tag == "gradients" else None
+            if old := self._old(item):
+                return self.arrays[old[0]]
+            return reserve(
+                self._zeros(item, None), value.aval.shape[axis], on_host=on_host, axis=axis
+            )
+
+        like = [self._zeros(x, self.loop.parts) for x in items]
+        store = StoreResult(
+            list(map(stack_for, items)),
+            tuple(k for _, k in items),
+            like,
+            tag,
+            self.loop.parts,
+            self._holds(gate),
+        )
+        return Overwrite(
+            self._prefetch([old for x in items if (old := self._old(x)) in self.ahead]), store
+        )
+
+    def emit(self) -> None:
+        groups: dict[tuple[_Gate | None, str], list[Slice]] = collections.defaultdict(list)
+        for item in sorted(self.stored, key=lambda x: self._old(x) not in self.ahead):
+            groups[self._store_gate(item), self.homes.tags.get(item[0], "")].append(item)
+        overwritten = set(map(self._old, self.stored))
+        only_read = [x for x in self.remote if x in self.ahead and x not in overwritten]
+        movers = [
+            self._prefetch(only_read),
+            *(self._overwrite(items, *key) for key, items in groups.items()),
+        ]
+        given: list[Sequence[Slice | None]] = [only_read]
+        given += ([self._old(x) for x in items] for items in groups.values())
+        initial, carried = [], 0
+        if scan := self.body.scan:
+            shared, carried = scan_sections(scan.eqn)
+            initial = self.arrays.read(scan.inputs[shared : shared + carried])
+
+        def layer(carry: PyTree, arrays: list[Arrays], index: jax.Array) -> PyTree:
+            pairs = (
+                pair
+                for items, xs in zip(given, arrays, strict=True)
+                for pair in zip(items, xs, strict=True)
+            )
+            carry, slices = self._turn(carry, dict(pairs), index)
+            produced = [[], *([slices[x] for x in items] for items in groups.values())]
+            return carry, produced, [slices[x] for x in self.stacked]
+
+        totals = [
+            ad.zeros_like_aval(x.aval.update(dtype=sum_dtype(x.aval.dtype))) for x in self.totals
+        ]
+        carry = initial, self.arrays.read(self.homes.old[x] for x, _ in self.carried), totals
+        indices = jnp.arange(self.loop.parts, dtype=jnp.int32)
+        (carry, stacks, totals), (_, *stored), ys = scan_layers(
+            layer, carry, indices, movers, self.order
+        )
+        if self.loop.scan:
+            self.arrays.write(self.loop.scan.outputs[:carried], carry)
+        self.arrays.write((x for x, _ in self.carried), stacks)
+        for items, arrays in zip(groups.values(), stored, strict=True):
+            self.arrays.write((x for x, _ in items), arrays)
+        for (value, axis), y in zip(self.stacked, ys, strict=True):
+            self.arrays[value] = _joined(y, axis)
+        for value, total in zip(self.totals, totals, strict=True):
+            self.arrays[value] = (
+                total if total.dtype == value.aval.dtype else total.astype(value.aval.dtype)
+            )
+
+    def _turn(
+        self, carry: PyTree, given: dict[Slice | None, jax.Array], index: jax.Array
+    ) -> tuple[PyTree, _Layer]:
+        """`given` has the layers that were fetched ahead, and the other stacks that are written."""
+        (inner, stacks, totals), parts = carry, self.loop.parts
+        current = given | dict(zip(map(self._old, self.carried), stacks, strict=True))
+
+        def stack_of(item: Slice) -> jax.Array:
+            return current[item] if item in current else self.arrays[item[0]]
+
+        def read(item: Slice) -> jax.Array:
+            extent = item[0].aval.shape[item[1]] // parts
+            return jax.lax.dynamic_slice_in_dim(
+                stack_of(item), index * extent, extent, item[1], allow_negative_indices=False
+            )
+
+        layer = _Layer(self.body, self.arrays, index, read)
+        layer.slices.update((x, given[x]) for x in self.remote if x in self.ahead)
+        late: dict[tuple[Node, _Gate | None], list[Slice]] = collections.defaultdict(list)
+        for item in (x for x in self.remote if x not in self.ahead):
+            late[self.body.read[item][0], self._fetch_gate(item)].append(item)
+        transfers = [
+            copy_start(
+                Direction.TO_DEVICE,
+                only_if(self._holds(gate), index),
+                list(map(stack_of, items)),
+                axes=tuple(k for _, k in items),
+                parts=parts,
+            )
+            for (_, gate), items in late.items()
+        ]
+        if self.body.scan:
+            inner, transfers = self._run_body(layer, inner, transfers)
+        else:  # all start before any is waited for
+            _, transfers = during(transfers, lambda _: None, None)
+        for items, transfer in zip(late.values(), transfers, strict=True):
+            layer.arriving.update(dict.fromkeys(items, (items, transfer)))
+        # The link is idle during the last update, so that is the smallest.
+        sizes = {
+            x: node.inputs[0].aval.size
+            for x, (node, _) in self.body.computed.items()
+            if isinstance(node.operation, LeafOperation)
+        }
+        for item in sorted(sizes, key=lambda x: -sizes[x]):
+            layer[item]
+
+        def write(stack: jax.Array, item: Slice) -> jax.Array:
+            first = index * layer[item].shape[item[1]]
+            return jax.lax.dynamic_update_slice_in_dim(
+                stack, layer[item], first, item[1], allow_negative_indices=False
+            )
+
+        def fold(total: jax.Array, value: Value) -> jax.Array:
+            part, node = layer[value, -1], self.body.computed[value, -1][0]
+            return jax.lax.select(index == self.order.first, part, node.operation.fold(total, part))
+
+        return (
+            inner,
+            list(map(write, stacks, self.carried)),
+            list(map(fold, totals, self.totals)),
+        ), layer
+
+    def _run_body(
+        self, layer: _Layer, carry: Arrays, transfers: list[Transfer]
+    ) -> tuple[Arrays, list[Transfer]]:
+        """The barriers around it also keep XLA from skipping a rounding of the plain step."""
+        scan, jaxpr = self.body.scan, self.body.jaxpr
+        assert scan is not None and jaxpr is not None
+        shared, carried = scan_sections(scan.eqn)
+
+        def work(inputs: PyTree) -> Arrays:
+            carry, xs = inputs
+            layer.slices.update(zip(self.xs, xs, strict=True))
+            with in_context_of(scan.eqn), scan.eqn.ctx.manager:
+                results = jaxpr_as_fun(jaxpr)(
+                    *self.arrays.read(scan.inputs[:shared]), *carry, *(x.squeeze(0) for x in xs)
+                )
+            return [*results[:carried], *(jnp.expand_dims(y, 0) for y in results[carried:])]
+
+        results, transfers = during(transfers, work, (carry, [layer[x] for x in self.xs]))
+        layer.slices.update(((y, 0), x) for y, x in zip(self.ys, results[carried:], strict=True))
+        return results[:carried], transfers
+
+
+def _joined(slices: jax.Array, axis: int) -> jax.Array:
+    """The array whose slices along `axis` are stacked in these."""
+    if slices.shape[axis + 1] == 1:
+        return jnp.moveaxis(slices.squeeze(axis + 1), 0, axis)
+    return jax.lax.collapse(jnp.moveaxis(slices, 0, axis), axis, axis + 2)

@@ -1,0 +1,106 @@
+"""Reads a plan for what it moves, and for each stack of gradients that it must hold."""
+
+import jax.numpy as jnp
+
+from jax_offload._core.compat import scan_sections
+from jax_offload._core.dataflow import Node, Value
+from jax_offload._fused.waste import Placement
+from jax_offload._streamed.demand import Demand, Use
+from jax_offload._streamed.findings import Findings, described
+from jax_offload._streamed.homes import Homes
+from jax_offload._streamed.inline import holds
+from jax_offload._streamed.leaves import LeafOperation
+from jax_offload._streamed.plan import Loop
+from jax_offload._streamed.stacks import is_scan
+
+_WAITS = (
+    "needs something that exists only after the backward pass, such as a global norm. "
+    "jax_offload.clip_by_layer needs none, and gradients='recompute' keeps no gradient."
+)
+
+
+def review(demand: Demand, homes: Homes, findings: Findings) -> None:
+    plan = demand.plan
+    findings.moved |= bool(
+        homes.old or homes.tags or any(x in plan.on_host for x in plan.stacks.weights)
+    )
+    findings.moved |= any(
+        x not in demand.uses and x not in plan.results for x in plan.stacks.gradients if x.users
+    )
+    for body in demand.bodies.values():
+        for value in body.results:
+            layered = plan.layered.get(value)
+            if (
+                layered
+                and layered.is_large
+                and value not in plan.results
+                and value not in homes.old
+            ):
+                findings.hold(value, _cause(demand, value, demand.uses[value][0]))
+    placements = [findings.placement]
+    for node in plan.nodes:
+        if is_scan(node):
+            _review_carry(demand, node, findings)
+        if isinstance(operation := node.operation, LeafOperation) and operation.updates:
+            loop, slots = (
+                plan.loop_of.get(node),
+                [node.inputs[k] for k in operation.positions.slots],
+            )
+            findings.updated += operation.leaf.layout.size
+            findings.hidden += operation.leaf.layout.size * bool(loop and demand.bodies[loop].scan)
+            on_device = any(x.argument is not None and x not in plan.on_host for x in slots)
+            placements.append(
+                Placement(
+                    operation.leaf.layout.offloaded and on_device, operation.leaf.layout.offloaded
+                )
+            )
+    overwritten = (
+        x
+        for x in homes.old.values()
+        if x in plan.on_host and jnp.issubdtype(x.aval.dtype, jnp.inexact)
+    )
+    placements.append(Placement(params_on_host=any(True for _ in overwritten)))
+    findings.placement = Placement(*map(any, zip(*placements, strict=True)))
+
+
+def _cause(demand: Demand, value: Value, use: Use) -> str:
+    if isinstance(use.unit, Loop):
+        if use.unit.cause:
+            repeats = " The backward pass has effects, and cannot run twice." * demand.recompute
+            return f"{described(use.unit.cause)} {_WAITS}{repeats}"
+        user = next(
+            x for x in value.users if demand.unit_of(x) is use.unit or x in demand.plan.slicing
+        )
+        return f"{described(user)} needs them in a later scan."
+    if isinstance(use.unit.operation, LeafOperation):
+        return (
+            f"{described(use.unit)} needs the whole leaf, by its rule, its format or its sharding."
+        )
+    return f"{described(use.unit)} does not work layer by layer."
+
+
+def _review_carry(demand: Demand, scan: Node, findings: Findings) -> None:
+    """A gradient that is summed in a scan's carry exists whole."""
+    plan, length = demand.plan, scan.eqn.params["length"]
+    shared, carried = scan_sections(scan.eqn)
+    weights = {
+        x.aval.shape for x in (*plan.flow.arguments, *scan.inputs[:shared]) if x.aval.ndim > 1
+    }
+    indexes = holds(scan.eqn, "dynamic_update_slice") or holds(scan.eqn, "scatter-add")
+    sums = [
+        x
+        for x in scan.outputs[:carried]
+        if x.users and x.aval.shape in weights and jnp.issubdtype(x.aval.dtype, jnp.inexact)
+    ]
+    for value in sums:
+        if indexes and scan.eqn.params["reverse"] and value.aval.shape[0] == length:
+            findings.hold(
+                value,
+                f"{described(scan)} indexes a stack that it closes over. Scan over that stack.",
+            )
+        elif holds(scan.eqn, "scan") and scan not in plan.stacks.scans:
+            findings.hold(
+                value,
+                f"{described(scan)} sums them over micro-batches. Call the step for each one, with "
+                "the optimizer's accumulate=k, or loop over them inside each layer.",
+            )

@@ -1,0 +1,123 @@
+"""The passes in turn, on a step's jaxpr and on those nested in it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+from jax.extend.core import ClosedJaxpr
+
+from jax_offload._core.compat import has_ordered_effects, is_on_host, is_ref
+from jax_offload._core.dataflow import Dataflow, Node, Value
+from jax_offload._core.types import Arrays
+from jax_offload._core.warnings import warn
+from jax_offload._memory.transfer import filled
+from jax_offload._streamed import nested
+from jax_offload._streamed.demand import Demand
+from jax_offload._streamed.findings import Findings, described
+from jax_offload._streamed.fuse import fuse
+from jax_offload._streamed.homes import Homes
+from jax_offload._streamed.inline import inline
+from jax_offload._streamed.leaves import LeafOperation
+from jax_offload._streamed.overlap import Overlap
+from jax_offload._streamed.plan import Plan
+from jax_offload._streamed.review import review
+from jax_offload._streamed.split import split
+from jax_offload._streamed.stacks import Stacks
+
+
+@dataclasses.dataclass
+class Rewriter:
+    parks: bool = False  # activations
+    recompute: bool = False
+    # For an update alone: its host weights are stacks, and "cpu" mode is left to its threads.
+    is_update: bool = False
+    findings: Findings = dataclasses.field(default_factory=Findings)
+
+    @jax.numpy_dtype_promotion("standard")
+    def evaluate(
+        self, jaxpr: ClosedJaxpr, arguments: Sequence[jax.Array], names: Sequence[str | None]
+    ) -> Arrays:
+        """`jaxpr` is typed for the device. `names` has one for each host weight, and else None."""
+
+        def graph(function: Callable[[Arrays], Arrays], like: Sequence[object]) -> Dataflow:
+            return Dataflow(jax.make_jaxpr(lambda *xs: function(list(xs)))(*like))
+
+        inlined = graph(lambda xs: inline(jaxpr, xs, [False] * len(xs)), jaxpr.in_avals)
+        flow = graph(lambda xs: split(inlined, xs, keeps_threads=self.is_update), jaxpr.in_avals)
+        on_host = [
+            x
+            for x, array in zip(flow.arguments, arguments, strict=True)
+            if not is_ref(array) and is_on_host(array)
+        ]
+        named = {
+            x: name for x, name in zip(flow.arguments, names, strict=True) if name and x in on_host
+        }
+        stacks = Stacks.of(flow, flow.live_nodes(), on_host)
+        if self.is_update:
+            stacks.weights = {x: (0, x.aval.shape[0]) for x in named}
+        if not self._parks(jaxpr):
+            stacks.activations.clear()
+        demand = Demand(Plan(flow, stacks, on_host), recompute=self.recompute)
+        homes = Homes.of(demand)
+        for new, old in homes.old.items():
+            named |= {new: named[old]} if old in named else {}
+        _require_streamed(demand, named)
+        review(demand, homes, self.findings)
+
+        def whole(node: Node, operands: Arrays) -> Arrays:
+            if node in stacks.scans or not nested.may_hold_a_step(node, operands):
+                return node.operation.whole(operands)
+            given = [named.get(x) for x in node.inputs]
+            return nested.evaluate(
+                node,
+                operands,
+                lambda jaxpr, xs, at: self.evaluate(jaxpr, xs, [given[k] for k in at]),
+            )
+
+        fused = graph(lambda xs: fuse(demand, homes, xs, whole), list(map(jax.typeof, arguments)))
+        overlap = Overlap(fused, arguments)
+        results = overlap.run()
+        self.findings.moved |= bool(overlap.early)
+        operations = [x.operation for x in overlap.early]
+        self.findings.hidden += sum(
+            x.leaf.layout.size for x in operations if isinstance(x, LeafOperation) and x.updates
+        )
+        return filled(results)
+
+    def _parks(self, jaxpr: ClosedJaxpr) -> bool:
+        if self.parks and has_ordered_effects(jaxpr):
+            warn(
+                "JAX cannot compile a program with both host memory and an ordered effect, so "
+                "jax_offload keeps the activations on the device. Print with ordered=False."
+            )
+            return False
+        return self.parks
+
+
+def _require_streamed(demand: Demand, named: Mapping[Value, str]) -> None:
+    """XLA would compute on a host weight slowly, with one thread, or bring all of it over."""
+    for value, name in named.items():
+        for unit, is_sliced in demand.uses.get(value, ()):
+            if is_sliced or (isinstance(unit, Node) and _takes_host_arrays(unit)):
+                continue
+            user = (
+                unit
+                if isinstance(unit, Node)
+                else next(
+                    x for x in value.users if demand.unit_of(x) is unit or x in demand.plan.slicing
+                )
+            )
+            raise ValueError(
+                f"{name} is in host memory, but {described(user)} needs all of it at once. "
+                "jax_offload.streamed fetches a stack that a scan takes layer by layer, and what "
+                "is computed from it in that way. Leave this leaf on the device."
+            )
+
+
+def _takes_host_arrays(node: Node) -> bool:
+    if isinstance(node.operation, LeafOperation):
+        return node.operation.leaf.fused or not node.operation.updates
+    is_nested = (
+        node.name in ("scan", "while", "cond", "shard_map") and node.name == node.eqn.primitive.name
+    )
+    return is_nested or node.name == "device_put"

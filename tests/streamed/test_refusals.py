@@ -1,0 +1,78 @@
+"""What `streamed` cannot do is an error or a warning that names the cause."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from helpers import on_host
+from steps import Model, assert_same_run, batches, scanned, step_of, train, with_host_layers
+
+import jax_offload as jo
+
+MODEL, TX = Model(), jo.adamw(1e-2, eps=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("step", "options", "error", "words"),
+    [
+        (TX, {}, TypeError, "takes a function"),
+        (abs, dict(activations="cpu"), ValueError, "activations is 'cpu'.*'device', 'host'"),
+        (abs, dict(gradients=True), ValueError, "gradients is True.*'keep', 'recompute'"),
+    ],
+)
+def test_arguments(step, options, error, words):
+    with pytest.raises(error, match=words):
+        jo.streamed(step, **options)
+
+
+def test_a_host_weight_that_no_scan_takes_is_named_and_nothing_is_lost():
+    params = MODEL.init()
+    params["head"], state = on_host(params["head"]), TX.init(params)
+    with pytest.raises(
+        ValueError, match=r"params\['head'\] is in host .* dot_general at .*steps.py"
+    ):
+        train(jo.streamed(step_of(MODEL.loss, TX)), params, state)
+    assert not any(x.is_deleted() for x in jax.tree.leaves((params, state)))
+
+
+def test_so_is_one_whose_layers_are_mixed():
+    model = Model(lambda p, x, key: scanned(x, jax.tree.map(lambda w: w.cumsum(0), p["layers"])))
+    with pytest.raises(ValueError, match=r"params\['layers'\]\['down'\] is in host .* cumsum"):
+        jax.jit(jo.streamed(model.loss))(with_host_layers(model.init()), batches()[0])
+
+
+def test_host_weights_must_be_arguments():
+    params = with_host_layers(MODEL.init())
+    with pytest.raises((TypeError, ValueError), match="must be arguments of the function"):
+        jax.jit(jo.streamed(lambda tokens: MODEL.loss(params, tokens)))(batches()[0])
+
+
+@pytest.mark.parametrize("key", ["head", "new"])
+def test_an_argument_must_not_be_changed_in_place(key):
+    def step(params, tokens):
+        params[key] = params["head"] - jax.grad(MODEL.loss)(params, tokens)["head"]
+
+    with pytest.raises(ValueError, match=rf"changes params\['{key}'\] in place"):
+        jo.streamed(step)(MODEL.init(), batches()[0])
+
+
+def test_the_gradient_must_be_taken_inside():
+    params = with_host_layers(MODEL.init())
+    with pytest.raises(TypeError, match="Take the gradient inside"):
+        jax.grad(jo.streamed(MODEL.loss))(params, batches()[0])
+
+
+def test_a_warning_says_that_nothing_could_be_moved():
+    with pytest.warns(jo.OffloadWarning, match="could move nothing.*no scan over stacked"):
+        assert jo.streamed(lambda x, name: (x + 1, name))(jnp.ones(()), "text") == (2, "text")
+
+
+def test_and_which_operation_is_the_cause():
+    def loss(layers, x):
+        return jax.lax.scan(lambda x, i: (jnp.tanh(x @ layers[i]), None), x, jnp.arange(3))[0].sum()
+
+    tx, layers = optax.sgd(0.1), MODEL.init()["layers"]["up"][..., :32]
+    step, words = step_of(loss, tx), r"12,288 bytes .* scan at .*test_refusals.py:\d+.* closes over"
+    with pytest.warns(jo.OffloadWarning, match=words):
+        actual = train(jo.streamed(step), layers, tx.init(layers), layers[0, :2])
+    assert_same_run(actual, train(step, layers, tx.init(layers), layers[0, :2]))
