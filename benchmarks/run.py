@@ -10,6 +10,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # Each suite's module, and what it needs.
 SUITES = {
+    "streamed_8b": ("streamed", "an 80 GB GPU and 128 GiB of host memory"),
+    "streamed_32b": ("streamed", "an 80 GB GPU and 128 GiB of host memory"),
+    "trainstream": ("peers", "an 80 GB GPU, PyTorch, trainstream and nvcc"),
+    "clips": ("clips", "a GPU and 60 MB of installed Python source"),
     "pinned": ("step_alone", "a GPU and nvcc"),
     "cpu_mode": ("host", "a GPU and PyTorch"),
     "on_device": ("step_alone", "a GPU"),
@@ -30,6 +34,7 @@ SUITES = {
     "cpu_backend": ("host", "nothing"),
     "formats": ("convergence", "matplotlib"),
 }
+SHARES = {"streamed_32b": 0.96, "trainstream": 0.4}  # of the card, for JAX
 
 
 def has_card() -> bool:
@@ -70,7 +75,8 @@ def main() -> None:
 
     if args.here:
         sys.path += [str(ROOT / "examples"), str(ROOT / "tests")]
-        share = 12e9 / card_bytes() if args.suites == ["small_card"] else 0.9
+        share = SHARES.get(args.suites[0], 0.9)
+        share = 12e9 / card_bytes() if args.suites == ["small_card"] else share
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(share))
         if not has_gpu:  # the CUDA plugin then only compiles
             os.environ.update(JAX_PLATFORMS="cpu", JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")

@@ -1,0 +1,299 @@
+"""A streamed Llama's step, against the gradient alone and the floor that the link sets."""
+
+import dataclasses
+import functools
+import gc
+import itertools
+import resource
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import link
+import optax
+from harness import Table
+from llama import LAYER_AXES, LLAMA_3_8B, QWEN_25_32B, Llama, Params
+from transformer import batches
+
+import jax_offload as jo
+
+H100_FLOPS = 989e12  # dense bfloat16, by the data sheet
+# For every case alike. See the limits in docs/layers.md for the second.
+OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_disable_hlo_passes": "rematerialization"}
+COMPACT = jo.Offload(moments="int8", remainder="bfloat16")
+FORWARD = 0.25  # the share of a rematerialised gradient's time
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    tokens: int = 16384
+    clip: str | None = "by layer"  # or what `streamed` does with the gradients of a global one
+    host_weights: bool = False
+    host_activations: bool = False
+    accumulate: int | None = None
+    is_streamed: bool = True
+    model: Llama = LLAMA_3_8B
+    offload: jo.Offload = COMPACT
+
+    @property
+    def tx(self) -> optax.GradientTransformation:
+        """Every case's state is a pair, so that they can share its second half."""
+        is_global = self.clip in ("keep", "recompute")
+        adamw = jo.adamw(
+            1e-6,
+            max_grad_norm=1.0 if is_global else None,
+            accumulate=self.accumulate,
+            offload=self.offload,
+        )
+        by_layer = jo.clip_by_layer(1.0, layer_axes=LAYER_AXES)
+        return optax.chain(by_layer if self.clip == "by layer" else optax.identity(), adamw)
+
+    def step(self) -> Any:
+        def step(params: Params, state: Any, batch: jax.Array) -> Any:
+            loss, grads = jax.value_and_grad(self.model.loss)(params, batch)
+            updates, state = self.tx.update(grads, state, params)
+            return optax.apply_updates(params, updates), state, loss
+
+        def unstreamed(params: Params, state: Any, batch: jax.Array) -> Any:
+            loss, grads = jax.value_and_grad(self.model.loss)(params, batch, jo.remat_scan)
+            return *jo.apply_gradients(self.tx, grads, state, params), loss
+
+        activations: Any = "host" if self.host_activations else "device"
+        gradients: Any = "recompute" if self.clip == "recompute" else "keep"
+        streamed = jo.streamed(step, activations=activations, gradients=gradients)
+        return jax.jit(streamed if self.is_streamed else unstreamed, donate_argnums=(0, 1))
+
+    def lower(self) -> jax.stages.Lowered:
+        params = _placed(self.model, "pinned_host" if self.host_weights else "device")
+        return self.step().lower(
+            params, jo.abstract_state(self.tx, params), next(batches(self.model, self.tokens))
+        )
+
+    def floor(self, gradient: float, rates: link.Link) -> float:
+        """In seconds: for each pass, the longer of its own time and that of its bytes."""
+        shapes, model = self.model.shapes(), self.model
+        arrays = jo.abstract_state(dataclasses.replace(self, accumulate=None).tx, shapes)[1].arrays
+        state, weights = _nbytes(arrays), _nbytes(shapes["layers"]) * self.host_weights
+        saved = 2 * model.layers * self.tokens * model.width * self.host_activations
+
+        def backward(up: float, down: float) -> float:
+            return max((1 - FORWARD) * gradient, rates.seconds(weights + saved + up, down))
+
+        forward = max(FORWARD * gradient, rates.seconds(weights, saved))
+        if k := self.accumulate:
+            sums = 4 * model.size
+            passes = backward(0, sums) + (k - 1) * backward(sums, sums)
+            return forward + (passes + rates.seconds(sums + state, state)) / k
+        if self.clip == "keep" or not self.is_streamed:
+            return (
+                forward + backward(0, weights) + rates.seconds(state + 2 * weights, state + weights)
+            )
+        return (
+            forward + backward(0, 0) * (self.clip == "recompute") + backward(state, state + weights)
+        )
+
+
+def _nbytes(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _placed(model: Llama, memory_of_layers: str) -> Params:
+    def place(tree: Any, kind: str) -> Any:
+        sharding = jax.NamedSharding(_mesh(), jax.P(), memory_kind=kind)
+        return jax.tree.map(lambda x: x.update(sharding=sharding), tree)
+
+    shapes = place(model.shapes(), "device")
+    return shapes | {"layers": place(shapes["layers"], memory_of_layers)}
+
+
+def _mesh() -> jax.sharding.Mesh:
+    """Only a NamedSharding makes a shape's type show that it is in host memory."""
+    return jax.sharding.Mesh(jax.devices()[:1], ("device",))
+
+
+def init(model: Llama, host_weights: bool = False) -> Params:
+    def place(x: jax.Array) -> jax.Array:
+        return jax.device_put(x, jax.NamedSharding(_mesh(), jax.P()), donate=True)
+
+    params = model.init(lambda x: jo.to_host(place(x)) if host_weights else place(x))
+    return params | {name: place(params[name]) for name in ("embed", "head")}
+
+
+def _lower_gradient(model: Llama, tokens: int) -> jax.stages.Lowered:
+    return jax.jit(jax.value_and_grad(model.loss)).lower(
+        _placed(model, "device"), next(batches(model, tokens))
+    )
+
+
+def compile_all(lowered: dict[Any, Callable[[], jax.stages.Lowered]]) -> dict[Any, Any]:
+    with ThreadPoolExecutor() as pool:
+        futures = {key: pool.submit(lower().compile, OPTIONS) for key, lower in lowered.items()}
+    return {key: future.result() for key, future in futures.items()}
+
+
+def timed(run: Callable[[], Any], calls: int) -> list[float]:
+    times = []
+    for _ in range(calls):
+        start = time.perf_counter()
+        jax.block_until_ready(run())
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def device_bytes(compiled: Any) -> int:
+    return jo.explain(compiled).device_bytes + jo.stats()["ring_bytes"]
+
+
+def _gradient_seconds(compiled: Any, model: Llama, tokens: int, params: Params) -> float:
+    batch = next(batches(model, tokens))
+    return statistics.median(timed(lambda: compiled(params, batch), 1 + _repeats(tokens))[1:])
+
+
+def _repeats(tokens: int) -> int:
+    return max(1, 49152 // tokens)
+
+
+class Run:
+    """Parameters and a state, which cases take over from one another to save pinning them again."""
+
+    def __init__(self, case: Case) -> None:
+        self.params = init(case.model, case.host_weights)
+        self.state = case.tx.init(self.params)
+        self.losses: list[float] = []
+
+    def stepper(self, case: Case, compiled: Any) -> Callable[[], None]:
+        source, clip = (
+            batches(case.model, case.tokens),
+            jo.clip_by_layer(1.0, layer_axes=LAYER_AXES),
+        )
+        self.state = (
+            clip.init(self.params) if case.clip == "by layer" else optax.EmptyState(),
+            self.state[1],
+        )
+
+        def step() -> None:
+            self.params, self.state, loss = jax.block_until_ready(
+                compiled(self.params, self.state, next(source))
+            )
+            self.losses.append(float(loss))
+
+        return step
+
+
+class Report(Table):
+    def __init__(self, title: str) -> None:
+        columns = "Case", "Tokens", "s", "Over the gradient", "Floor", "Over the floor", "FLOPs"
+        super().__init__(title, *columns, "Device GB", "Link up, down, both ways, GB/s")
+
+    def add(
+        self, case: Case, compiled: Any, run: Run, gradient: float, calls: int | None = None
+    ) -> None:
+        """The mean of the calls, after one or a whole step of them to warm up."""
+        step, k, before = run.stepper(case, compiled), case.accumulate or 1, link.measure()
+        seconds = statistics.mean(timed(step, 1 + (calls or max(k, _repeats(case.tokens))))[1:])
+        rates = link.mean(before, link.measure())
+        floor = case.floor(gradient, rates)
+        device = device_bytes(compiled)
+        ratios = (
+            f"{x:.3f}" for x in (seconds, seconds / gradient, floor / gradient, seconds / floor)
+        )
+        share = case.model.flops * case.tokens / seconds / H100_FLOPS
+        self.row(
+            case.name, f"{case.tokens:,}", *ratios, f"{share:.1%}", f"{device / 1e9:.1f}", rates
+        )
+
+
+ON_HOST = functools.partial(Case, host_weights=True, host_activations=True)
+# The largest user of XLA's pinned pool comes first, since the pool never shrinks.
+CASES = [
+    ON_HOST('global clip, "keep", on the host', 65536, clip="keep"),
+    ON_HOST("clip_by_layer, on the host"),
+    ON_HOST("clip_by_layer, on the host", 32768),
+    ON_HOST("not streamed: remat_scan, clip_by_layer, on the host", is_streamed=False),
+    Case("clip_by_layer"),
+    Case('global clip, "keep"', clip="keep"),
+    Case('global clip, "recompute"', clip="recompute"),
+    Case("global clip, accumulate=4, for each call", clip="keep", accumulate=4),
+]
+
+
+def streamed_8b(
+    cases: Sequence[Case] = CASES, after: Callable[..., None] = lambda *_: None
+) -> None:
+    model, counts = cases[0].model, sorted({case.tokens for case in cases})
+    programs = compile_all(
+        {n: functools.partial(_lower_gradient, model, n) for n in counts}
+        | {x: x.lower for x in cases}
+    )
+    params = init(model)
+    gradients = {n: _gradient_seconds(programs[n], model, n, params) for n in counts}
+    del params
+    report = Report(f"The shape of Llama 3 8B, {model.size / 1e9:.2f} G parameters")
+    for n, seconds in gradients.items():
+        report.row(
+            "the gradient alone",
+            f"{n:,}",
+            f"{seconds:.3f}",
+            1,
+            "",
+            "",
+            f"{model.flops * n / seconds / H100_FLOPS:.1%}",
+            "",
+            "",
+        )
+    for _, group in itertools.groupby(cases, lambda x: (x.host_weights, x.accumulate)):
+        run = None
+        gc.collect()
+        for case in group:
+            run = run or Run(case)
+            report.add(case, programs[case], run, gradients[case.tokens])
+            after(case, run.stepper(case, programs[case]))
+
+
+@jax.jit
+def _checksums(layers: Params) -> Params:
+    """Of each layer of each matrix."""
+
+    def checksum(layer: jax.Array) -> jax.Array:
+        return jnp.sum(jax.lax.bitcast_convert_type(layer, jnp.uint16), dtype=jnp.uint32)
+
+    return {name: jax.lax.map(checksum, x) for name, x in layers.items() if x.ndim == 3}
+
+
+def streamed_32b(model: Llama = QWEN_25_32B, tokens: int = 16384) -> None:
+    """Its gradient alone fits no card, so that time is extrapolated from two smaller depths."""
+    make = functools.partial(
+        Case, host_activations=True, model=model, offload=jo.Offload(moments="int8", remainder=None)
+    )
+    cases = {
+        make("clip_by_layer", tokens): 4,
+        make("clip_by_layer", tokens // 2): 12,
+        make('global clip, "recompute"', tokens, clip="recompute"): 2,
+    }
+    shallow = [
+        dataclasses.replace(model, layers=n) for n in (model.layers // 16, model.layers // 4)
+    ]
+    peers = list(itertools.product(shallow, (tokens, tokens // 2)))
+    programs = compile_all(
+        {x: functools.partial(_lower_gradient, *x) for x in peers} | {x: x.lower for x in cases}
+    )
+    times = {x: _gradient_seconds(programs[x], *x, init(x[0])) for x in peers}
+    report, run = (
+        Report(f"The shape of Qwen2.5-32B, {model.size / 1e9:.2f} G parameters"),
+        Run(next(iter(cases))),
+    )
+    before = _checksums(run.params["layers"])
+    for case, calls in cases.items():
+        few, more = (times[x, case.tokens] for x in shallow)
+        report.add(case, programs[case], run, more + 4 * (more - few), calls)
+    after = _checksums(run.params["layers"])
+    changed = jnp.concatenate([before[name] != after[name] for name in before])
+    print(f"\nLosses: {' '.join(f'{x:.2f}' for x in run.losses)}")
+    print(f"\nLayers of matrices that changed: {int(changed.sum())} of {changed.size}")
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(f"\nPeak host memory: {peak / 1e9:.1f} GB")
