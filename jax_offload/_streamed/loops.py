@@ -22,6 +22,7 @@ from jax_offload._core.dataflow import Environment, Node, Value
 from jax_offload._core.jaxprs import in_context_of
 from jax_offload._core.types import Arrays, PyTree
 from jax_offload._fused.decision import Condition
+from jax_offload._memory.placement import is_for_gpu
 from jax_offload._memory.scan import Order, Overwrite, Prefetch, StoreResult, scan_layers
 from jax_offload._memory.transfer import (
     Transfer,
@@ -154,7 +155,8 @@ class Emitter:
 
     def _overwrite(self, items: list[Slice], gate: _Gate | None, tag: str) -> Overwrite:
         def stack_for(item: Slice) -> jax.Array:
-            (value, axis), on_host = item, True if tag == "gradients" else None
+            value, axis = item
+            on_host = tag == "gradients" or is_for_gpu(value.aval.sharding)
             if old := self._old(item):
                 return self.arrays[old[0]]
             return reserve(
