@@ -12,6 +12,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SUITES = {
     "streamed_8b": ("streamed", "an 80 GB GPU and 128 GiB of host memory"),
     "streamed_32b": ("streamed", "an 80 GB GPU and 128 GiB of host memory"),
+    "streamed_timeline": ("timeline", "an 80 GB GPU, 128 GiB of host memory and matplotlib"),
     "trainstream": ("peers", "an 80 GB GPU, PyTorch, trainstream and nvcc"),
     "clips": ("clips", "a GPU and 60 MB of installed Python source"),
     "pinned": ("step_alone", "a GPU and nvcc"),
@@ -51,7 +52,7 @@ def card_bytes() -> int:
 def main() -> None:
     import against  # from this folder, which is on the path only when this file is run
 
-    needs = "\n".join(f"  {name:15} needs {what}" for name, (_, what) in SUITES.items())
+    needs = "\n".join(f"  {name:17} needs {what}" for name, (_, what) in SUITES.items())
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog=f"suites:\n{needs}",

@@ -209,13 +209,14 @@ class Report(Table):
 
 
 ON_HOST = functools.partial(Case, host_weights=True, host_activations=True)
+BY_LAYER, BY_LAYER_ON_HOST = Case("clip_by_layer"), ON_HOST("clip_by_layer, on the host")
 # The largest user of XLA's pinned pool comes first, since the pool never shrinks.
 CASES = [
     ON_HOST('global clip, "keep", on the host', 65536, clip="keep"),
-    ON_HOST("clip_by_layer, on the host"),
+    BY_LAYER_ON_HOST,
     ON_HOST("clip_by_layer, on the host", 32768),
     ON_HOST("not streamed: remat_scan, clip_by_layer, on the host", is_streamed=False),
-    Case("clip_by_layer"),
+    BY_LAYER,
     Case('global clip, "keep"', clip="keep"),
     Case('global clip, "recompute"', clip="recompute"),
     Case("global clip, accumulate=4, for each call", clip="keep", accumulate=4),

@@ -54,11 +54,11 @@ def gradient(body):
 
 
 @functools.cache
-def problem(stacked=True):
+def problem(stacked=True, dtype="float32"):
     shapes = {"in": (WIDTH, WIDTH), "layers": (LAYERS, 2, WIDTH, WIDTH), "out": (WIDTH, WIDTH)}
-    params = random_tree(0, shapes, scale=WIDTH**-0.5)
+    params = random_tree(0, shapes, dtype, scale=WIDTH**-0.5)
     params["layers"] = params["layers"] if stacked else list(params["layers"])
-    return jax.block_until_ready((params, random_tree(1, {"x": (32, WIDTH)})["x"]))
+    return jax.block_until_ready((params, random_tree(1, {"x": (32, WIDTH)}, dtype)["x"]))
 
 
 def adamw(clip=None, **offload):
@@ -85,8 +85,8 @@ CASES = {
 }
 
 
-def trainer(tx, body=None, stacked=True, pipelined=False, on_host=False, wrap=None, steps=STEPS):
-    (start, x), grad = problem(stacked), gradient(body or scanned(jax.lax.scan))
+def trainer(tx, body=None, pipelined=False, on_host=False, wrap=None, steps=STEPS, **which):
+    (start, x), grad = problem(**which), gradient(body or scanned(jax.lax.scan))
     loop, layers = jo.pipelined(grad, tx), snapshot(start["layers"])
 
     def plain(params, state, x):
@@ -172,11 +172,11 @@ STREAMED = {
 }
 
 
-@pytest.mark.parametrize("moments", ["float32", "int8"])
+@pytest.mark.parametrize(("dtype", "moments"), [("float32", "float32"), ("bfloat16", "int8")])
 @pytest.mark.parametrize("name", STREAMED)
-def test_200_streamed_steps_have_the_plain_steps_bits(name, moments):
+def test_200_streamed_steps_have_the_plain_steps_bits(name, dtype, moments):
     layers = dict(body=unrolled(block), stacked=False) if name == "unrolled" else {}
-    make = functools.partial(trainer, adamw(moments=moments), steps=200, **layers)
+    make = functools.partial(trainer, adamw(moments=moments), steps=200, dtype=dtype, **layers)
     expected, train = make()(), make(**STREAMED[name])
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(expected))
     assert_same_bits(train(), expected)

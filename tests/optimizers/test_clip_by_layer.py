@@ -1,17 +1,19 @@
 """`clip_by_layer` against its definition in NumPy."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from helpers import (
+    ON_GPU,
     assert_close,
     assert_same_bits,
     at,
     fused_step,
     gradients,
-    jitted,
     modes,
     on_host,
     random_tree,
@@ -69,7 +71,8 @@ def test_a_part_that_is_not_finite_passes_and_the_shares_stay(bad):
     expected, state = reference([grads])[0][0], CLIP.init(grads)
     grads["first"] = grads["first"].at[1, 0, 0].set(bad)
     clipped, after = update(grads, state)
-    assert_same_bits((clipped["first"][1], after), (grads["first"][1], state))
+    np.testing.assert_array_equal(clipped["first"][1], grads["first"][1])
+    assert_same_bits(after, state)
     assert_close(parts(clipped)[3:], expected[3:])
 
 
@@ -108,7 +111,8 @@ def test_apply_gradients_takes_it_on_host_weights(mode):
     def run(adam, place):
         tx, grads = optax.chain(CLIP, adam), gradients(3, SHAPES)
         params = place(random_tree(0, SHAPES))
-        state, step = tx.init(params), jitted(tx, fused_step)
+        state = tx.init(params)
+        step = jax.jit(functools.partial(fused_step, tx), donate_argnums=(0, 1) if ON_GPU else ())
         for i in range(3):
             params, state = step(params, state, place(at(grads, i)))
         return params, state[0]

@@ -135,7 +135,8 @@ def test_a_loop_over_micro_batches_is_right_and_is_pointed_to_accumulate():
     params = MODEL.init()
     steps = jo.streamed(scan_of_micro_batches), scan_of_micro_batches
     assert_same_run(*(train(step, params, TX.init(params)) for step in steps))
-    program = jax.jit(steps[0]).lower(params, TX.init(params), batches()[0]).compile()
+    step = jax.jit(steps[0], donate_argnums=(0, 1))
+    program = step.lower(params, TX.init(params), batches()[0]).compile()
     assert any("accumulate=k" in x and "micro-batches" in x for x in jo.explain(program).advice)
 
 

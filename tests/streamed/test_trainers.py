@@ -10,7 +10,7 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
-from helpers import assert_close, on_host
+from helpers import ON_GPU, assert_close, on_host
 from steps import assert_holds_no_stack
 
 import jax_offload as jo
@@ -49,7 +49,7 @@ def linen_step(state, x):
 
 def test_linen_with_host_weights():
     def run(step, state):
-        step = jax.jit(step)
+        step = jax.jit(step, donate_argnums=0 if ON_GPU else ())
         for _ in range(3):
             state, metrics = step(state, X)
         return state.params, state.step, metrics
@@ -106,7 +106,7 @@ def nnx_step(model, optimizer, x):
 @pytest.mark.parametrize("host", [False, True])
 def test_what_an_nnx_step_changes_reaches_the_callers_objects(host):
     def run(step, tx, host=False):
-        model, step = NnxModel(X.shape[1]), nnx.jit(step)
+        model, step = NnxModel(X.shape[1]), nnx.jit(step, donate_argnums=(0, 1) if ON_GPU else ())
         if host:
             nnx.update(model, on_host(nnx.state(model, nnx.Param)))
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
@@ -163,8 +163,9 @@ def test_equinox_with_host_weights():
     def run(step, tx, place=lambda x: x):
         arrays, static = eqx.partition(EquinoxModel(X.shape[1]), eqx.is_array)
         model, state = eqx.combine(arrays := place(arrays), static), tx.init(arrays)
+        step = eqx.filter_jit(step, donate="all" if ON_GPU else "none")
         for _ in range(3):
-            model, state, value = eqx.filter_jit(step)(model, state, X, tx=tx)
+            model, state, value = step(model, state, X, tx=tx)
         assert model.layers.activation is static.layers.activation
         return jax.tree.leaves(eqx.filter(model, eqx.is_array)), value
 

@@ -15,6 +15,7 @@ from steps import (
     Model,
     assert_same_run,
     batches,
+    scanned,
     step_of,
     train,
     with_host_layers,
@@ -24,7 +25,14 @@ import jax_offload as jo
 from jax_offload import _native
 
 MODEL = Model()
-HALF = Model(dtype="bfloat16")
+
+
+def block_of_products(x, w):
+    """XLA sums a broadcast gain's gradient in an order that depends on what it is fused with."""
+    return x + jnp.tanh(x @ w["up"]) @ w["down"] @ jnp.diag(w["gain"])
+
+
+HALF = Model(lambda p, x, key: scanned(x, p["layers"], block_of_products), dtype="bfloat16")
 
 
 def runs(model, tx, *, host=True, extra=lambda grads, tokens: {}, calls=3, **options):
