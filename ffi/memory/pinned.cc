@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <fstream>
 
@@ -36,11 +37,20 @@ PinnedRegistry& registry() {
 
 int64_t whole_pages(int64_t bytes) { return round_up(bytes, getpagesize()); }
 
+// A hint for mmap, far from where Linux maps by itself. A copy in a CUDA graph is tied to the
+// registration of its memory, and XLA updates a graph only when an address changes. So if a new
+// array took the address of a freed one, a program that copies it would crash in the driver.
+void* unused_address(int64_t bytes) {
+  constexpr uint64_t kFirst = uint64_t{32} << 40, kRange = uint64_t{48} << 40;
+  static std::atomic<uint64_t> used;
+  return reinterpret_cast<void*>(kFirst + used.fetch_add(bytes) % kRange);
+}
+
 // Maps with slack and trims it, since only aligned ranges can get huge pages.
 char* map_aligned(int64_t bytes) {
   const int64_t slack = bytes >= kHugePage ? kHugePage : 0;
-  void* mapped =
-      mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* mapped = mmap(unused_address(bytes + slack), bytes + slack, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapped == MAP_FAILED) {
     throw std::runtime_error("no host memory for " + std::to_string(bytes) + " more bytes");
   }

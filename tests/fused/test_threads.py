@@ -269,6 +269,18 @@ def test_a_state_may_be_deleted_while_its_step_runs(cannot_register):
     assert jo.stats()["pinned"]["state"]["bytes"] <= before
 
 
+def test_an_undonated_step_takes_new_arrays_where_freed_ones_were():
+    """XLA copies them in a CUDA graph, which it updates only if their addresses differ."""
+    tx, layers, addresses = jo.adam(0.25), np.ones((3, 32, 32), np.float32), []
+    for _ in range(100):
+        params = [jo.to_host(layers) for _ in range(3)]
+        addresses += [x.unsafe_buffer_pointer() for x in params]
+        params, _ = jo.apply_gradients(tx, params, tx.init(params), params)
+        np.testing.assert_allclose(params, 0.75, 1e-4)
+        jo.stats()  # which waits for the frees
+    assert len(set(addresses)) == len(addresses)
+
+
 def allocated_bytes():
     """All that malloc has handed out, without the freed pages that its arenas keep."""
 
