@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -37,28 +38,28 @@ def _made_by(name: str, *arguments: object) -> ctypes.c_void_p:
 
 
 @functools.cache
-def _copies() -> tuple[Callable[[], None], ...]:
+def _copies() -> tuple[Callable[[int], None], ...]:
     """Each queues a copy on a stream of its own: up, and down."""
     _call("cuInit", 0)
     _call("cuCtxSetCurrent", _made_by("cuDevicePrimaryCtxRetain", 0))
     size = ctypes.c_size_t(_BYTES)
 
-    def copy(order: int) -> Callable[[], None]:
-        ends = _made_by("cuMemAlloc_v2", size), _made_by("cuMemHostAlloc", size, 0)
-        return functools.partial(
-            _call, "cuMemcpyAsync", *ends[::order], size, _made_by("cuStreamCreate", _NON_BLOCKING)
-        )
+    def copy(order: int) -> Callable[[int], None]:
+        device, stream = _made_by("cuMemAlloc_v2", size), _made_by("cuStreamCreate", _NON_BLOCKING)
+        # One buffer, copied again and again, would stay in the host's cache.
+        hosts = [_made_by("cuMemHostAlloc", size, 0) for _ in range(_COPIES)]
+        return lambda k: _call("cuMemcpyAsync", *(device, hosts[k])[::order], size, stream)
 
     return copy(1), copy(-1)
 
 
-def _rate(*copies: Callable[[], None]) -> float:
+def _rate(*copies: Callable[[int], None]) -> float:
     times = []
     for _ in range(5):
         _call("cuCtxSynchronize")
         start = time.perf_counter()
-        for copy in copies * _COPIES:
-            copy()
+        for k, copy in itertools.product(range(_COPIES), copies):
+            copy(k)
         _call("cuCtxSynchronize")
         times.append(time.perf_counter() - start)
     return _COPIES * _BYTES / statistics.median(times)

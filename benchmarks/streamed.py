@@ -204,7 +204,7 @@ class Report(Table):
         )
         share = case.model.flops * case.tokens / seconds / H100_FLOPS
         self.row(
-            case.name, f"{case.tokens:,}", *ratios, f"{share:.1%}", f"{device / 1e9:.1f}", rates
+            case.name, f"{case.tokens:,}", *ratios, f"{share:.1%}", f"{device / 1e9:.2f}", rates
         )
 
 

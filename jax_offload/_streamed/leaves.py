@@ -61,6 +61,10 @@ class LeafOperation(Operation):
         return self.spec.passes[-1].output == Output.UPDATE
 
     @property
+    def has_host_state(self) -> bool:
+        return self.leaf.layout.offloaded and bool(self.leaf.layout.slots)
+
+    @property
     def positions(self) -> LeafOperands:
         return self.structure.unflatten(range(self.structure.num_leaves))
 

@@ -10,14 +10,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
 
+from jax_offload._core.abi import Direction
 from jax_offload._core.barriers import barrier
 from jax_offload._core.compat import is_on_host, is_ref
 from jax_offload._core.dataflow import Dataflow, Environment, Node, Value, downstream, upstream
 from jax_offload._core.jaxprs import equations_in, in_context_of
 from jax_offload._core.types import Arrays, PyTree
 from jax_offload._memory.placement import TINY
-from jax_offload._memory.transfer import copy_start_p
+from jax_offload._memory.transfer import copy_done_p, copy_start_p
 from jax_offload._streamed.fuse import is_heavy
 from jax_offload._streamed.leaves import LeafOperation, Started, bucketed
 
@@ -43,6 +45,10 @@ def _fills_a_buffer(node: Node) -> bool:
     (filled,) = node.outputs
     is_written = any(x.name in ("scan", "scatter-add") for x in filled.users)
     return is_written and filled.aval.size > TINY
+
+
+def _is_store(node: Node, half: Primitive) -> bool:
+    return node.eqn.primitive is half and node.eqn.params["direction"] == Direction.TO_HOST
 
 
 def _uses_the_link(node: Node) -> bool:
@@ -100,15 +106,30 @@ class Overlap:
             self.done.add(node)
             self.arrays.compute(node)
             ready = due.pop(node.position, [])
-            self.last_result = self._latest(
-                [x for x in node.outputs if x.users or x in self.flow.results]
-            )
+            self.last_result = self._latest(self._results_of(node))
+            self._start_last_stores(node)
             # XLA would put off a loop that gives only the loss, and copy the weights that it reads.
             if node.name == "scan" and self.last_result:
                 self.finished.append(self.last_result)
         self._update(ready, before=None)
         self._compute(self.flow.results)
         return self.arrays.read(self.flow.results)
+
+    def _results_of(self, node: Node) -> list[Value]:
+        """A barrier before its transpose would make XLA compute a product in another order."""
+        results = [x for x in node.outputs if x.users or x in self.flow.results]
+        if [user.name for x in results for user in x.users] == ["transpose"]:
+            (transpose,) = (user for x in results for user in x.users)
+            self._compute(results := transpose.outputs)
+        return results
+
+    def _start_last_stores(self, node: Node) -> None:
+        """A loop's last layer goes back beside the work that follows the loop."""
+        users = dict.fromkeys(x for value in node.outputs for x in value.users)
+        for store in (x for x in users if _is_store(x, copy_start_p) and self.last_result):
+            self._compute(store.outputs)
+            values = [store.outputs[-1], self.last_result]
+            self.arrays.write(values, barrier(self.arrays.read(values)))
 
     def _compute(self, values: Sequence[Value]) -> None:
         nodes = upstream(values, self.done)
@@ -117,6 +138,10 @@ class Overlap:
             if self.last_result and _fills_a_buffer(node):
                 (scalar,) = self._after_the_last(self.arrays.read(node.inputs))
                 self.arrays.write(node.outputs, node.operation.whole([scalar]))
+            elif self.pending and _is_store(node, copy_done_p):
+                token = node.inputs[-2]
+                self.arrays[token] = self._tie(self.arrays[token])
+                self.arrays.compute(node)
             elif not _operation(node):
                 self.arrays.compute(node)
             elif node not in self.started:

@@ -58,7 +58,7 @@ class Plan:
                 is_scan(node) and not stacks.activations.isdisjoint([*node.inputs, *node.outputs])
             ):
                 self._add_scan(node)
-            elif not self._add_layered(node):
+            elif not (self._add_layered(node) or self._add_in_parts(node)):
                 self._add_whole(node)
         for value in flow.results:
             self._make_whole(value)
@@ -156,6 +156,28 @@ class Plan:
         if loop:
             self._assign(node, loop, weights, waits)
         return True
+
+    def _add_in_parts(self, node: Node) -> bool:
+        """A large leaf whose gradient precedes a backward scan, as a head's does, is updated in it.
+
+        All at once its state would take the link from the first layers, and idle the GPU.
+        """
+        operation, waits = node.operation, self._waits_for(node.inputs)
+        if not isinstance(operation, LeafOperation) or not operation.has_host_state:
+            return False
+        if any(x in self.layered for x in node.inputs):
+            return False
+        for loop in (x for x in self.loops if x.scan and x not in earlier(waits)):
+            sizes = [x.aval.size for x in self.stacks.gradients if x.source is loop.scan]
+            is_large = 0 < sum(sizes) <= 2 * loop.parts * operation.leaf.layout.size
+            if is_large and (slicing := next(iter(node.slicings(loop.parts)), None)):
+                self.slicing[node] = slicing
+                for value, axis in zip(node.outputs, slicing.results, strict=True):
+                    if axis is not None:
+                        self.layered[value] = Layered(axis, loop.parts, loop, True)
+                self._assign(node, loop, frozenset(), waits)
+                return True
+        return False
 
     def _assign(
         self, node: Node, loop: Loop, weights: frozenset[Value], waits: frozenset[Loop]

@@ -167,6 +167,18 @@ def test_a_gradient_that_is_not_finite_in_the_last_layer_to_get_one_changes_no_l
     assert jo.metrics(state).skipped == 3
 
 
+@pytest.mark.parametrize("accumulate", [None, 2])
+def test_a_large_head_is_updated_in_parts_with_the_same_bits(accumulate):
+    tx = adamw(accumulate=accumulate, offload=jo.Offload(moments="int8"))
+    params = MODEL.init(depth=4) | {"head": jnp.tile(MODEL.init()["head"], 3)}
+    step = step_of(MODEL.loss, tx)
+    assert "u8[8,120]" in str(
+        jax.make_jaxpr(jo.streamed(step))(params, tx.init(params), batches()[0])
+    )
+    runs = [train(f, params, tx.init(params), batches(4)) for f in (jo.streamed(step), step)]
+    assert_same_bits_but_for_the_norm(*runs)
+
+
 def test_a_run_may_switch_at_any_step():
     tx = adamw(offload=jo.Offload(moments="int8", remainder="bfloat16"))
     plain, params = step_of(HALF.loss, tx), HALF.init()
