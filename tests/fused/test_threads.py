@@ -58,7 +58,7 @@ def problem(stacked=True, dtype="float32"):
     shapes = {"in": (WIDTH, WIDTH), "layers": (LAYERS, 2, WIDTH, WIDTH), "out": (WIDTH, WIDTH)}
     params = random_tree(0, shapes, dtype, scale=WIDTH**-0.5)
     params["layers"] = params["layers"] if stacked else list(params["layers"])
-    return jax.block_until_ready((params, random_tree(1, {"x": (32, WIDTH)}, dtype)["x"]))
+    return jax.block_until_ready((params, random_tree(1, {"x": (32, WIDTH)})["x"]))
 
 
 def adamw(clip=None, **offload):

@@ -25,14 +25,8 @@ import jax_offload as jo
 from jax_offload import _native
 
 MODEL = Model()
-
-
-def block_of_products(x, w):
-    """XLA sums a broadcast gain's gradient in an order that depends on what it is fused with."""
-    return x + jnp.tanh(x @ w["up"]) @ w["down"] @ jnp.diag(w["gain"])
-
-
-HALF = Model(lambda p, x, key: scanned(x, p["layers"], block_of_products), dtype="bfloat16")
+# Its products are in float32: in bfloat16, one with a sum rounds by the buffers that XLA gives it.
+HALF = Model(lambda p, x, key: scanned(x.astype(jnp.float32), p["layers"]), dtype="bfloat16")
 
 
 def runs(model, tx, *, host=True, extra=lambda grads, tokens: {}, calls=3, **options):
