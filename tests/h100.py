@@ -135,7 +135,10 @@ def assert_transfers_keep_their_buffers(compiled):
             return origin(operands[0], int(re.search(r"index=(\d+)", rest)[1]), *path)
         if opcode == "tuple":
             return origin(operands[path[0]], *path[1:])
-        return origin(operands[0], *path) if opcode in ("bitcast", "opt-barrier") else (name, path)
+        is_alias = '"jax_offload_copy_done"' in rest and not path and "{{}: (0, {})}" in rest
+        if is_alias or opcode in ("bitcast", "opt-barrier"):  # an exchange fetches from its store's
+            return origin(operands[0], *path)
+        return name, path
 
     waits = [operands for _, operands, rest in made.values() if '"jax_offload_copy_done"' in rest]
     assert waits

@@ -92,7 +92,8 @@ Transfer Frame::transfer() const {
                     .token = buffer("token").untyped_data(),
                     .index = index < 0 ? typed<int32_t>(buffer("index"), 1) : nullptr,
                     .fixed_index = index,
-                    .tag = attribute<std::string_view>("tag")};
+                    .tag = attribute<std::string_view>("tag"),
+                    .is_exchange = integer("is_exchange") != 0};
   const auto axes = attribute<ffi::Span<const int64_t>>("axes");
   for (size_t i = 0; i < axes.size(); ++i) {
     const ffi::AnyBuffer &stack = buffers_.at(stacks + i), &layer = buffers_.at(layers + i);

@@ -1,7 +1,9 @@
 // Bytes to move between host and device memory.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <vector>
 
 namespace jo {
 
@@ -15,6 +17,23 @@ struct Copy {
   Copy row(int64_t i) const {
     return {static_cast<char*>(to) + i * to_pitch, static_cast<const char*>(from) + i * from_pitch,
             bytes};
+  }
+
+  // In pieces of whole rows, or of the one row, that have about `most` bytes.
+  std::vector<Copy> chunks(int64_t most) const {
+    std::vector<Copy> all;
+    if (rows == 1) {
+      for (int64_t at = 0; at < bytes; at += most) {
+        all.push_back({static_cast<char*>(to) + at, static_cast<const char*>(from) + at,
+                       std::min(most, bytes - at)});
+      }
+      return all;
+    }
+    for (int64_t at = 0, step = most / bytes + 1; at < rows; at += step) {
+      const Copy first = row(at);
+      all.push_back({first.to, first.from, bytes, std::min(step, rows - at), to_pitch, from_pitch});
+    }
+    return all;
   }
 };
 

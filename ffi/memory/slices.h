@@ -30,6 +30,8 @@ struct Transfer {
   const int32_t* index;  // in device memory; null if the layer is `fixed_index`
   int64_t fixed_index;
   std::string_view tag;  // under which stats() counts the stacks, if they are XLA's own
+  // It is a store, or the fetch that follows it into the same device buffers.
+  bool is_exchange = false;
 
   // The copies to make, which are counted. A loop's first or last layer has no neighbour to move,
   // so an index outside the stack gives none.

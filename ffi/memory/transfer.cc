@@ -59,6 +59,61 @@ struct PendingTransfer final : PendingOp {
   Event index_known;
 };
 
+// The two halves of an exchange go chunk by chunk, so that the link works both ways at once.
+class Exchanges {
+ public:
+  explicit Exchanges(Device& device) : device_(device) {}
+
+  void store(const Transfer& one, int64_t index) {
+    std::vector<Event> sent;
+    for (const Copy& chunk : chunks(one, index)) {
+      queue_downloads({&chunk, 1}, device_.layers_to_host);
+      sent.push_back(device_.mark(device_.layers_to_host));
+    }
+    std::lock_guard lock(mutex_);
+    sent_[one.slices[0].layer] = std::move(sent);
+  }
+
+  void fetch(const Transfer& one, int64_t index) {
+    std::unique_lock lock(mutex_);
+    const auto sent = sent_.extract(one.slices[0].layer);
+    lock.unlock();
+    if (sent.empty()) refuse_moved_buffer();
+    for (size_t k = 0; const Copy& chunk : chunks(one, index)) {
+      if (k < sent.mapped().size()) sent.mapped()[k++].hold(device_.layers_to_device);
+      queue_uploads({&chunk, 1}, device_.layers_to_device);
+    }
+  }
+
+ private:
+#ifdef JO_SIMULATOR
+  static constexpr int64_t kChunkBytes = 8 << 10;  // so that tests have several
+#else
+  static constexpr int64_t kChunkBytes = 16 << 20;
+#endif
+
+  static std::vector<Copy> chunks(const Transfer& one, int64_t index) {
+    const std::vector<Copy> copies = one.copies(index);
+    return copies.empty() ? copies : copies[0].chunks(kChunkBytes);
+  }
+
+  Device& device_;
+  std::mutex mutex_;
+  std::map<const void*, std::vector<Event>> sent_;  // by the buffer that they leave
+};
+
+void queue_copies(const Transfer& transfer, int64_t index, Device& device, SideStream& side) {
+  const bool fetches = transfer.direction == Direction::kToDevice;
+  if (!transfer.is_exchange) {
+    return (fetches ? queue_uploads : queue_downloads)(transfer.copies(index), side);
+  }
+  Exchanges& exchanges = per_device<Exchanges>(device);
+  for (Transfer one = transfer; const Slice& slice : transfer.slices) {
+    one.slices = {slice};
+    fetches ? exchanges.fetch(one, index) : exchanges.store(one, index);
+  }
+}
+
 }  // namespace
 
 void copy_start(const Transfer& transfer, AbortGuard& guard, cudaStream_t stream) {
@@ -91,7 +146,7 @@ void copy_done(const Transfer& transfer, cudaStream_t stream) {
   Device& device = Device::current();
   SideStream& side = fetches ? device.layers_to_device : device.layers_to_host;
   pending->ready.hold(side);
-  (fetches ? queue_uploads : queue_downloads)(transfer.copies(index), side);
+  queue_copies(transfer, index, device, side);
   side.join_point().join(stream, fetches ? Wait::kFetch : Wait::kStore);
   if (!fetches && !transfer.tag.empty()) note_footprint(transfer);
 }

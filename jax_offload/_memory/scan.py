@@ -2,8 +2,9 @@
 
 Every array that comes or goes has a mover. While layer i computes, `Prefetch` fetches layer i + 1,
 `StoreCarry` sends what layer i was given, and `StoreResult` what layer i - 1 gave. `Overwrite`
-fetches from the stacks that it stores to. The stacks are ordinary arrays and the index is an
-operand, so nothing goes stale whatever XLA does to the loop.
+fetches ahead from the stacks that it stores to, and `Exchange` fetches layer i itself. The stacks
+are ordinary arrays and the index is an operand, so nothing goes stale whatever XLA does to the
+loop.
 """
 
 import abc
@@ -135,7 +136,9 @@ class StoreResult(Mover):
     parts: int | None = None  # see `Transfer`
     needed: jax.Array | None = None  # if false, the stacks stay as they are
 
-    def _start(self, state: tuple[Arrays, Arrays], index: int | jax.Array) -> Transfer:
+    def start(
+        self, state: tuple[Arrays, Arrays], index: int | jax.Array, *, is_exchange: bool = False
+    ) -> Transfer:
         unsent, stacks = state
         return copy_start(
             Direction.TO_HOST,
@@ -145,6 +148,7 @@ class StoreResult(Mover):
             axes=self.axes,
             tag=self.tag,
             parts=self.parts,
+            is_exchange=is_exchange,
         )
 
     def initial(self, order: Order) -> tuple[Arrays, Arrays]:
@@ -153,21 +157,18 @@ class StoreResult(Mover):
     def before(
         self, state: tuple[Arrays, Arrays], index: jax.Array, order: Order, carry: PyTree
     ) -> Turn:
-        return Turn(None, [], (self._start(state, index - order.step),))
+        return Turn(None, [], (self.start(state, index - order.step),))
 
     def after(self, state: None, copied: Arrays, produced: Arrays) -> tuple[Arrays, Arrays]:
         return produced, copied
 
     def final(self, state: tuple[Arrays, Arrays], order: Order) -> Arrays:
-        return filled(copy_done(self._start(state, order.last)))
+        return filled(copy_done(self.start(state, order.last)))
 
 
 @dataclasses.dataclass(frozen=True)
 class Overwrite(Mover):
-    """A store, and a prefetch from the first of its stacks.
-
-    Each layer is given its slices of those, and then the other stacks, to fetch from by itself.
-    """
+    """A store, and a prefetch from the first of its stacks."""
 
     fetch: Prefetch
     store: StoreResult
@@ -182,7 +183,7 @@ class Overwrite(Mover):
             fetch.before(layers, index, order, carry),
             self.store.before(state[1], index, order, carry),
         )
-        return Turn(None, layers + stacks[len(layers) :], turns[0].transfers + turns[1].transfers)
+        return Turn(None, layers, turns[0].transfers + turns[1].transfers)
 
     def after(self, state: None, copied: Arrays, produced: Arrays) -> PyTree:
         count = len(self.fetch.stacks)
@@ -190,6 +191,47 @@ class Overwrite(Mover):
 
     def final(self, state: PyTree, order: Order) -> Arrays:
         return self.store.final(state[1], order)
+
+
+@dataclasses.dataclass(frozen=True)
+class Exchange(Mover):
+    """Sends back what the last layer produced, and fetches this layer's into the same buffers.
+
+    The layer calls `start` on what it is given, and `exchange_done` when it needs the arrays. It
+    produces the new layers, and then the stacks.
+    """
+
+    store: StoreResult
+    fetches: jax.Array | None = None  # if false, the layer gets whatever the buffers hold
+
+    def start(self, given: Arrays, index: jax.Array, order: Order) -> list[Transfer]:
+        unsent, stacks = self._halves(given)
+        store = self.store.start((unsent, stacks), index - order.step, is_exchange=True)
+        fetch = copy_start(
+            Direction.TO_DEVICE,
+            only_if(self.fetches, index),
+            stacks,
+            store.layers,
+            axes=store.axes,
+            parts=store.parts,
+            is_exchange=True,
+        )
+        return [store._replace(layers=fetch.layers), fetch]
+
+    def _halves(self, arrays: Arrays) -> tuple[Arrays, Arrays]:
+        return arrays[: len(self.store.stacks)], arrays[len(self.store.stacks) :]
+
+    def initial(self, order: Order) -> tuple[Arrays, Arrays]:
+        return self.store.initial(order)
+
+    def before(self, state: PyTree, index: jax.Array, order: Order, carry: PyTree) -> Turn:
+        return Turn(None, [*state[0], *state[1]])
+
+    def after(self, state: None, copied: Arrays, produced: Arrays) -> tuple[Arrays, Arrays]:
+        return self._halves(produced)
+
+    def final(self, state: PyTree, order: Order) -> Arrays:
+        return self.store.final(state, order)
 
 
 def scan_layers(

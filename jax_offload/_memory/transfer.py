@@ -42,6 +42,7 @@ class Transfer(NamedTuple):
     token: jax.Array | None  # None if there is nothing to move
     axes: Axes  # vmap puts its own in front
     parts: int | None = None  # with it a layer keeps its axis, and is one of so many equal parts
+    is_exchange: bool = False  # a store, or the fetch that follows it into the same `layers`
 
 
 NO_TRANSFER = Transfer(Direction.TO_DEVICE, "", 0, [], [], None, ())
@@ -75,8 +76,9 @@ def copy_start(
     after: jax.Array | None = None,
     axes: Axes = (),
     parts: int | None = None,
+    is_exchange: bool = False,
 ) -> Transfer:
-    """With no `index`, each array is copied whole. A copy to the device makes its own `layers`.
+    """With no `index`, each array is copied whole. Only in an exchange is a fetch given `layers`.
 
     Unless the index is traced, the copy starts once `after`, an int32 scalar, exists.
     """
@@ -90,7 +92,7 @@ def copy_start(
     if index is None:
         index, axes = 0, (None,) * len(stacks)
     axes = axes or (0,) * len(stacks)
-    transfer = Transfer(direction, tag, index, list(stacks), [], None, axes, parts)
+    transfer = Transfer(direction, tag, index, list(stacks), [], None, axes, parts, is_exchange)
     last = index if not isinstance(index, int) else jnp.int32(index) if after is None else after
     *moving, token = copy_start_p.bind(*stacks, *layers, last, **_params(transfer))
     return transfer._replace(layers=moving, token=token)
@@ -102,6 +104,14 @@ def copy_done(transfer: Transfer) -> Arrays:
         return []
     arrays = *transfer.stacks, *transfer.layers, transfer.token, jnp.int32(transfer.place)
     return copy_done_p.bind(*arrays, **_params(transfer))
+
+
+def exchange_done(store: Transfer, fetch: Transfer) -> tuple[Arrays, Arrays]:
+    """The stacks with the old layers in them, and the new layers."""
+    if simulator.is_on() and store.token is not None and fetch.token is not None:
+        store = store._replace(token=call("claim", [store.token], [fetch.token])[0])
+    stacks = copy_done(store)
+    return stacks, copy_done(fetch._replace(stacks=stacks))
 
 
 def only_if(needed: jax.Array | None, index: int | jax.Array) -> int | jax.Array:
@@ -149,6 +159,7 @@ def _params(transfer: Transfer) -> dict[str, Hashable]:
         fixed_index=transfer.place if isinstance(transfer.place, int) else -1,
         axes=transfer.axes,
         parts=transfer.parts,
+        is_exchange=int(transfer.is_exchange),
     )
 
 
@@ -179,10 +190,8 @@ def _reserve_types(layer: Aval, *, length: int, axis: int, on_host: bool) -> lis
 
 
 @copy_start_p.def_abstract_eval
-def _start_types(
-    *operands: Aval, direction: Direction, axes: Axes, parts: int | None, **_: object
-) -> list[Aval]:
-    if direction == Direction.TO_HOST:
+def _start_types(*operands: Aval, axes: Axes, parts: int | None, **_: object) -> list[Aval]:
+    if len(operands) > len(axes) + 1:  # it is given its layers
         return [*operands[len(axes) :]]
     return [*map(layer_type, operands, axes, [parts] * len(axes)), operands[-1]]
 
@@ -208,7 +217,7 @@ def _call_start(
     stacks, last, count = operands[: len(axes)], operands[-1], len(axes)
     # Behind a barrier, XLA cannot compute a layer once more for the copy_done.
     layers = barrier(row_major(operands[count:-1]))
-    fetched = zip(stacks, axes, strict=True) if direction == Direction.TO_DEVICE else ()
+    fetched = () if layers else zip(stacks, axes, strict=True)
     fresh = [(layer_type(jax.typeof(x), axis, parts).shape, x.dtype) for x, axis in fetched]
     return layers + call(
         "copy_start",
@@ -286,8 +295,9 @@ def _xla_start(
         )
         return layer if parts else layer.squeeze(axis)
 
-    slices = list(map(fetch, operands, axes)) if direction == Direction.TO_DEVICE else []
-    return [*jax.device_put(slices, DEVICE), *operands[len(axes) :]]
+    if direction == Direction.TO_HOST:
+        return list(operands[len(axes) :])
+    return [*jax.device_put(list(map(fetch, operands, axes)), DEVICE), operands[-1]]
 
 
 def _xla_done(

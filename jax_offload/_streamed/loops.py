@@ -2,11 +2,12 @@
 
 What the scan's body needs from the host is fetched a layer ahead. What only the update needs is
 fetched beside its own layer's work, and each leaf is updated as soon as its arrays have come, while
-the later ones' are still on the link. New layers go back beside the next layer's work.
+the later ones' are still on the link. New layers go back beside the next layer's work, and the
+state's buffers are refilled as they empty.
 """
 
 import collections
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import jax
@@ -23,12 +24,21 @@ from jax_offload._core.jaxprs import in_context_of
 from jax_offload._core.types import Arrays, PyTree
 from jax_offload._fused.decision import Condition
 from jax_offload._memory.placement import is_for_gpu
-from jax_offload._memory.scan import Order, Overwrite, Prefetch, StoreResult, scan_layers
+from jax_offload._memory.scan import (
+    Exchange,
+    Mover,
+    Order,
+    Overwrite,
+    Prefetch,
+    StoreResult,
+    scan_layers,
+)
 from jax_offload._memory.transfer import (
     Transfer,
     copy_done,
     copy_start,
     during,
+    exchange_done,
     layer_type,
     only_if,
     reserve,
@@ -47,6 +57,12 @@ class _Gate(NamedTuple):
     condition: Condition
 
 
+class _Moved(NamedTuple):
+    mover: Mover
+    old: list[Slice]  # that it fetches
+    new: list[Slice]  # that it stores
+
+
 class _Layer:
     """The slices of one turn, each computed when it is first asked for."""
 
@@ -55,7 +71,8 @@ class _Layer:
     ) -> None:
         self.body, self.arrays, self.index, self.read = body, arrays, index, read
         self.slices: dict[Slice, jax.Array] = {}
-        self.arriving: dict[Slice, tuple[list[Slice], Transfer]] = {}
+        self.arriving: dict[Slice, tuple[list[Slice], list[Transfer]]] = {}
+        self.stacks: dict[Slice, jax.Array] = {}  # after their exchange
         self.last_update: Slice | None = None
 
     def __getitem__(self, item: Slice) -> jax.Array:
@@ -67,11 +84,15 @@ class _Layer:
             self.slices[item] = self.read(item)
         return self.slices[item]
 
-    def _arrive(self, items: list[Slice], transfer: Transfer) -> None:
+    def _arrive(self, items: list[Slice], transfers: list[Transfer]) -> None:
+        """By a fetch, or by the two halves of an exchange."""
+        first, *rest = transfers
         if last := self.last_update:  # or XLA would wait for all before it updated any
-            self.slices[last], token = barrier((self.slices[last], transfer.token))
-            transfer = transfer._replace(token=token)
-        self.slices.update(zip(items, copy_done(transfer), strict=True))
+            self.slices[last], token = barrier((self.slices[last], first.token))
+            first = first._replace(token=token)
+        stacks, layers = exchange_done(first, *rest) if rest else (first.stacks, copy_done(first))
+        self.stacks.update(zip(items, stacks, strict=True))
+        self.slices.update(zip(items, layers, strict=True))
 
     def _compute(self, node: Node, slicing: Slicing) -> None:
         pairs = zip(node.inputs, slicing.operands, strict=True)
@@ -153,7 +174,7 @@ class Emitter:
         stacks, axes = self.arrays.read(x for x, _ in items), tuple(k for _, k in items)
         return Prefetch.of(stacks, axes, self.order, self.loop.parts)
 
-    def _overwrite(self, items: list[Slice], gate: _Gate | None, tag: str) -> Overwrite:
+    def _store(self, items: list[Slice], gate: _Gate | None, tag: str = "") -> StoreResult:
         def stack_for(item: Slice) -> jax.Array:
             value, axis = item
             on_host = tag == "gradients" or is_for_gpu(value.aval.sharding)
@@ -164,7 +185,7 @@ class Emitter:
             )
 
         like = [self._zeros(x, self.loop.parts) for x in items]
-        store = StoreResult(
+        return StoreResult(
             list(map(stack_for, items)),
             tuple(k for _, k in items),
             like,
@@ -172,35 +193,41 @@ class Emitter:
             self.loop.parts,
             self._holds(gate),
         )
-        return Overwrite(
-            self._prefetch([old for x in items if (old := self._old(x)) in self.ahead]), store
-        )
 
-    def emit(self) -> None:
-        groups: dict[tuple[_Gate | None, str], list[Slice]] = collections.defaultdict(list)
+    def _movers(self) -> list[_Moved]:
+        ahead: dict[tuple[_Gate | None, str], list[Slice]] = collections.defaultdict(list)
+        late: dict[tuple[Node, _Gate | None, _Gate | None], list[Slice]] = {}
         for item in sorted(self.stored, key=lambda x: self._old(x) not in self.ahead):
-            groups[self._store_gate(item), self.homes.tags.get(item[0], "")].append(item)
+            if (old := self._old(item)) and old not in self.ahead:
+                key = self.body.read[old][0], self._fetch_gate(old), self._store_gate(item)
+                late.setdefault(key, []).append(item)
+            else:
+                ahead[self._store_gate(item), self.homes.tags.get(item[0], "")].append(item)
         overwritten = set(map(self._old, self.stored))
         only_read = [x for x in self.remote if x in self.ahead and x not in overwritten]
-        movers = [
-            self._prefetch(only_read),
-            *(self._overwrite(items, *key) for key, items in groups.items()),
-        ]
-        given: list[Sequence[Slice | None]] = [only_read]
-        given += ([self._old(x) for x in items] for items in groups.values())
+        movers = [_Moved(self._prefetch(only_read), only_read, [])]
+        for (gate, tag), new in ahead.items():
+            fetched = list(filter(None, map(self._old, new)))
+            overwrite = Overwrite(self._prefetch(fetched), self._store(new, gate, tag))
+            movers.append(_Moved(overwrite, fetched, new))
+        for (_, fetches, stores), new in late.items():
+            exchange = Exchange(self._store(new, stores), self._holds(fetches))
+            movers.append(_Moved(exchange, list(filter(None, map(self._old, new))), new))
+        return movers
+
+    def emit(self) -> None:
+        movers = self._movers()
         initial, carried = [], 0
         if scan := self.body.scan:
             shared, carried = scan_sections(scan.eqn)
             initial = self.arrays.read(scan.inputs[shared : shared + carried])
 
         def layer(carry: PyTree, arrays: list[Arrays], index: jax.Array) -> PyTree:
-            pairs = (
-                pair
-                for items, xs in zip(given, arrays, strict=True)
-                for pair in zip(items, xs, strict=True)
-            )
-            carry, slices = self._turn(carry, dict(pairs), index)
-            produced = [[], *([slices[x] for x in items] for items in groups.values())]
+            carry, slices = self._turn(carry, list(zip(movers, arrays, strict=True)), index)
+            produced = [
+                [slices[x] for x in new] + [slices.stacks[x] for x in old if x in slices.stacks]
+                for _, old, new in movers
+            ]
             return carry, produced, [slices[x] for x in self.stacked]
 
         totals = [
@@ -209,13 +236,13 @@ class Emitter:
         carry = initial, self.arrays.read(self.homes.old[x] for x, _ in self.carried), totals
         indices = jnp.arange(self.loop.parts, dtype=jnp.int32)
         (carry, stacks, totals), (_, *stored), ys = scan_layers(
-            layer, carry, indices, movers, self.order
+            layer, carry, indices, [x.mover for x in movers], self.order
         )
         if self.loop.scan:
             self.arrays.write(self.loop.scan.outputs[:carried], carry)
         self.arrays.write((x for x, _ in self.carried), stacks)
-        for items, arrays in zip(groups.values(), stored, strict=True):
-            self.arrays.write((x for x, _ in items), arrays)
+        for moved, arrays in zip(movers[1:], stored, strict=True):
+            self.arrays.write((x for x, _ in moved.new), arrays)
         for (value, axis), y in zip(self.stacked, ys, strict=True):
             self.arrays[value] = _joined(y, axis)
         for value, total in zip(self.totals, totals, strict=True):
@@ -223,43 +250,57 @@ class Emitter:
                 total if total.dtype == value.aval.dtype else total.astype(value.aval.dtype)
             )
 
-    def _turn(
-        self, carry: PyTree, given: dict[Slice | None, jax.Array], index: jax.Array
-    ) -> tuple[PyTree, _Layer]:
-        """`given` has the layers that were fetched ahead, and the other stacks that are written."""
-        (inner, stacks, totals), parts = carry, self.loop.parts
-        current = given | dict(zip(map(self._old, self.carried), stacks, strict=True))
+    def _late_transfers(
+        self, given: list[tuple[_Moved, Arrays]], index: jax.Array
+    ) -> list[tuple[list[Slice], list[Transfer]]]:
+        """Starts those of the slices that the scan's body does not need."""
+        started = [
+            (old, mover.start(arrays, index, self.order))
+            for (mover, old, _), arrays in given
+            if isinstance(mover, Exchange)
+        ]
+        taken = {x for (_, old, _), _ in given for x in old}
+        only_read: dict[tuple[Node, _Gate | None], list[Slice]] = collections.defaultdict(list)
+        for item in (x for x in self.remote if x not in taken):
+            only_read[self.body.read[item][0], self._fetch_gate(item)].append(item)
+        for (_, gate), items in only_read.items():
+            fetch = copy_start(
+                Direction.TO_DEVICE,
+                only_if(self._holds(gate), index),
+                self.arrays.read(x for x, _ in items),
+                axes=tuple(k for _, k in items),
+                parts=self.loop.parts,
+            )
+            started.append((items, [fetch]))
+        return started
 
-        def stack_of(item: Slice) -> jax.Array:
-            return current[item] if item in current else self.arrays[item[0]]
+    def _turn(
+        self, carry: PyTree, given: list[tuple[_Moved, Arrays]], index: jax.Array
+    ) -> tuple[PyTree, _Layer]:
+        inner, stacks, totals = carry
+        current = dict(zip(map(self._old, self.carried), stacks, strict=True))
 
         def read(item: Slice) -> jax.Array:
-            extent = item[0].aval.shape[item[1]] // parts
+            stack = current[item] if item in current else self.arrays[item[0]]
+            extent = stack.shape[item[1]] // self.loop.parts
             return jax.lax.dynamic_slice_in_dim(
-                stack_of(item), index * extent, extent, item[1], allow_negative_indices=False
+                stack, index * extent, extent, item[1], allow_negative_indices=False
             )
 
         layer = _Layer(self.body, self.arrays, index, read)
-        layer.slices.update((x, given[x]) for x in self.remote if x in self.ahead)
-        late: dict[tuple[Node, _Gate | None], list[Slice]] = collections.defaultdict(list)
-        for item in (x for x in self.remote if x not in self.ahead):
-            late[self.body.read[item][0], self._fetch_gate(item)].append(item)
-        transfers = [
-            copy_start(
-                Direction.TO_DEVICE,
-                only_if(self._holds(gate), index),
-                list(map(stack_of, items)),
-                axes=tuple(k for _, k in items),
-                parts=parts,
+        for (mover, old, _), arrays in given:
+            layer.slices.update(
+                () if isinstance(mover, Exchange) else zip(old, arrays, strict=True)
             )
-            for (_, gate), items in late.items()
-        ]
+        late = self._late_transfers(given, index)
+        transfers = [x for _, started in late for x in started]
         if self.body.scan:
             inner, transfers = self._run_body(layer, inner, transfers)
         else:  # all start before any is waited for
             _, transfers = during(transfers, lambda _: None, None)
-        for items, transfer in zip(late.values(), transfers, strict=True):
-            layer.arriving.update(dict.fromkeys(items, (items, transfer)))
+        tied = iter(transfers)
+        for items, started in late:
+            layer.arriving.update(dict.fromkeys(items, (items, [next(tied) for _ in started])))
         # The link is idle during the last update, so that is the smallest.
         sizes = {
             x: node.inputs[0].aval.size

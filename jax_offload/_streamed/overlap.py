@@ -126,9 +126,9 @@ class Overlap:
     def _start_last_stores(self, node: Node) -> None:
         """A loop's last layer goes back beside the work that follows the loop."""
         users = dict.fromkeys(x for value in node.outputs for x in value.users)
-        for store in (x for x in users if _is_store(x, copy_start_p) and self.last_result):
-            self._compute(store.outputs)
-            values = [store.outputs[-1], self.last_result]
+        if (stores := [x for x in users if _is_store(x, copy_start_p)]) and self.last_result:
+            self._compute(tokens := [x.outputs[-1] for x in stores])
+            values = [*tokens, self.last_result]
             self.arrays.write(values, barrier(self.arrays.read(values)))
 
     def _compute(self, values: Sequence[Value]) -> None:

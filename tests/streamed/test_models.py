@@ -28,6 +28,7 @@ def test_it_trains_as_the_plain_step_does_with_optax(name):
     assert_same_run(actual[::2], (expected, losses), 1e-2 if "cast" in name else 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.compiled
 @pytest.mark.parametrize("name", MODELS)
 def test_no_stack_of_gradients_is_held(name):

@@ -46,7 +46,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x != "kept on the host")) for x in CASES]
+)
 def test_memory_grows_with_depth_only_by_what_stays_and_the_program_does_not(name):
     tx, options, *expected = CASES[name]
     shallow, deep = programs = [
@@ -65,8 +67,10 @@ def test_memory_grows_with_depth_only_by_what_stays_and_the_program_does_not(nam
     assert deep.as_text().count("\n") < 1.1 * shallow.as_text().count("\n")
 
 
-def test_copies_run_beside_each_layers_products():
+def test_copies_run_beside_each_layers_products_and_the_state_keeps_its_buffers():
     program = compiled(step_of(MODEL.loss, BY_LAYER), BY_LAYER, DEEP, tokens=TOKENS, **ON_HOST)
+    loops, _ = program.as_text().split("\nENTRY")
+    assert not re.search(r"= u(8|16)\[1,\d{4},\d{4}\]\S* copy\(", loops)
     bodies = [x for x in h100.loops(program) if "." in x]
     assert len(bodies) == 2
     assert all(re.fullmatch(r"D+\.+A[ASW]*", x) for x in bodies), bodies

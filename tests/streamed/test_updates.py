@@ -109,12 +109,14 @@ def test_ours_on_host_weights(name):
     assert_same_run(*runs(MODEL, OURS[name], calls=5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gradients", "host"), [("keep", True), ("recompute", False)])
 @pytest.mark.parametrize("name", BEHIND_A_BARRIER)
 def test_ours_behind_a_barrier(name, gradients, host):
     assert_same_run(*runs(MODEL, BEHIND_A_BARRIER[name], calls=5, host=host, gradients=gradients))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:jax_offload.streamed could move nothing")
 @pytest.mark.parametrize("name", THEIRS)
 def test_optax_on_the_device(name):
@@ -212,6 +214,7 @@ def test_results_in_another_order_and_a_teacher_that_comes_first():
 
 SCHEDULES = {
     "beside the backward pass": (adamw(), {}),
+    "along axis 1": (adamw(), {}),
     "kept": (adamw(max_grad_norm=0.1), {}),
     "recomputed": (adamw(max_grad_norm=0.1), dict(gradients="recompute")),
     "summed": (adamw(max_grad_norm=0.1, accumulate=2), {}),
@@ -221,8 +224,9 @@ SCHEDULES = {
 
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_the_gpus_schedule_gives_the_same_whatever_the_delays(name):
-    (tx, options), params = SCHEDULES[name], MODEL.init(width=64)
-    step, joins = step_of(MODEL.loss, tx), jo.stats()["joins"]
+    (tx, options), model = SCHEDULES[name], MODELS.get(name, MODEL)
+    params = model.init(width=64)
+    step, joins = step_of(model.loss, tx), jo.stats()["joins"]
     expected = train(step, params, tx.init(params), batches(4))
     with contextlib.nullcontext() if ON_GPU else simulated():
         _native.inject_faults(max_delay_us=2000)
