@@ -32,6 +32,7 @@ SUITES = {
     "planner": ("planner", "an 80 GB GPU"),
     "peers_capacity": ("capacity", "JAX's CUDA plugin"),
     "compile_time": ("compile_time", "JAX's CUDA plugin"),
+    "streamed_compile_time": ("compile_time", "JAX's CUDA plugin"),
     "cpu_backend": ("host", "nothing"),
     "formats": ("convergence", "matplotlib"),
 }
@@ -52,7 +53,7 @@ def card_bytes() -> int:
 def main() -> None:
     import against  # from this folder, which is on the path only when this file is run
 
-    needs = "\n".join(f"  {name:17} needs {what}" for name, (_, what) in SUITES.items())
+    needs = "\n".join(f"  {name:21} needs {what}" for name, (_, what) in SUITES.items())
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog=f"suites:\n{needs}",

@@ -53,19 +53,19 @@ class Case:
         by_layer = jo.clip_by_layer(1.0, layer_axes=LAYER_AXES)
         return optax.chain(by_layer if self.clip == "by layer" else optax.identity(), adamw)
 
-    def step(self) -> Any:
-        def step(params: Params, state: Any, batch: jax.Array) -> Any:
-            loss, grads = jax.value_and_grad(self.model.loss)(params, batch)
-            updates, state = self.tx.update(grads, state, params)
-            return optax.apply_updates(params, updates), state, loss
+    def plain_step(self, params: Params, state: Any, batch: jax.Array) -> Any:
+        loss, grads = jax.value_and_grad(self.model.loss)(params, batch)
+        updates, state = self.tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, loss
 
+    def step(self) -> Any:
         def unstreamed(params: Params, state: Any, batch: jax.Array) -> Any:
             loss, grads = jax.value_and_grad(self.model.loss)(params, batch, jo.remat_scan)
             return *jo.apply_gradients(self.tx, grads, state, params), loss
 
         activations: Any = "host" if self.host_activations else "device"
         gradients: Any = "recompute" if self.clip == "recompute" else "keep"
-        streamed = jo.streamed(step, activations=activations, gradients=gradients)
+        streamed = jo.streamed(self.plain_step, activations=activations, gradients=gradients)
         return jax.jit(streamed if self.is_streamed else unstreamed, donate_argnums=(0, 1))
 
     def lower(self) -> jax.stages.Lowered:
