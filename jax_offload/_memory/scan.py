@@ -26,6 +26,7 @@ from jax_offload._memory.transfer import (
     copy_start,
     filled,
     only_if,
+    placeholders,
 )
 
 
@@ -222,7 +223,9 @@ class Exchange(Mover):
         return arrays[: len(self.store.stacks)], arrays[len(self.store.stacks) :]
 
     def initial(self, order: Order) -> tuple[Arrays, Arrays]:
-        return self.store.initial(order)
+        store = self.store
+        unsent = placeholders(store.stacks, store.like, order.first, store.axes, store.parts)
+        return unsent, store.stacks
 
     def before(self, state: PyTree, index: jax.Array, order: Order, carry: PyTree) -> Turn:
         return Turn(None, [*state[0], *state[1]])

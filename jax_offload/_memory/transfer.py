@@ -48,6 +48,7 @@ class Transfer(NamedTuple):
 NO_TRANSFER = Transfer(Direction.TO_DEVICE, "", 0, [], [], None, ())
 
 reserve_p, copy_start_p, copy_done_p = map(primitive, ["reserve", "copy_start", "copy_done"])
+placeholders_p = primitive("placeholders")
 
 
 def reserve(
@@ -112,6 +113,15 @@ def exchange_done(store: Transfer, fetch: Transfer) -> tuple[Arrays, Arrays]:
         store = store._replace(token=call("claim", [store.token], [fetch.token])[0])
     stacks = copy_done(store)
     return stacks, copy_done(fetch._replace(stacks=stacks))
+
+
+def placeholders(stacks: Arrays, like: Arrays, first: int, axes: Axes, parts: int | None) -> Arrays:
+    """What an exchange stores before its `first` layer, at an index outside the stacks.
+
+    We copy nothing there, so any arrays `like` a layer will do. XLA would write them over the first
+    layer before that is fetched, so it is given the first layer itself.
+    """
+    return placeholders_p.bind(*stacks, *like, jnp.int32(first), axes=axes, parts=parts)
 
 
 def only_if(needed: jax.Array | None, index: int | jax.Array) -> int | jax.Array:
@@ -277,27 +287,38 @@ def _first_of(
 ) -> tuple[jax.Array, int]:
     """Where a layer begins, and its extent. An index outside the stack means the nearest layer.
 
-    That is harmless, since a loop has fetched that layer by then, and stores it again later.
+    That is harmless, since a loop has fetched that layer by then, and stores it again later. An
+    exchange has not: see `placeholders`.
     """
     parts = parts or stack.shape[axis]
     extent = stack.shape[axis] // parts
     return jnp.clip(index, 0, parts - 1) * extent, extent
 
 
-def _xla_start(
-    *operands: jax.Array, direction: Direction, axes: Axes, parts: int | None, **_: object
-) -> list[jax.Array]:
+def _xla_fetch(
+    stacks: Sequence[jax.Array], index: jax.Array, axes: Axes, parts: int | None
+) -> Arrays:
     def fetch(stack: jax.Array, axis: int | None) -> jax.Array:
         if axis is None:
             return stack
-        layer = jax.lax.dynamic_slice_in_dim(
-            stack, *_first_of(stack, operands[-1], axis, parts), axis
-        )
+        layer = jax.lax.dynamic_slice_in_dim(stack, *_first_of(stack, index, axis, parts), axis)
         return layer if parts else layer.squeeze(axis)
 
-    if direction == Direction.TO_HOST:
-        return list(operands[len(axes) :])
-    return [*jax.device_put(list(map(fetch, operands, axes)), DEVICE), operands[-1]]
+    return jax.device_put(list(map(fetch, stacks, axes)), DEVICE)
+
+
+def _xla_start(*operands: jax.Array, axes: Axes, parts: int | None, **_: object) -> Arrays:
+    """The layers that an exchange is given are still to be stored, so it fetches at its end."""
+    *layers, index = operands[len(axes) :]
+    return [*(layers or _xla_fetch(operands, index, axes, parts)), index]
+
+
+def _our_placeholders(*operands: jax.Array, axes: Axes, **_: object) -> Arrays:
+    return list(operands[len(axes) : -1])
+
+
+def _xla_placeholders(*operands: jax.Array, axes: Axes, parts: int | None) -> Arrays:
+    return _xla_fetch(operands, operands[-1], axes, parts)
 
 
 def _xla_done(
@@ -306,13 +327,14 @@ def _xla_done(
     axes: Axes,
     parts: int | None,
     fixed_index: int,
+    is_exchange: bool,
     **_: object,
 ) -> list[jax.Array]:
     stacks, layers = operands[: len(axes)], operands[len(axes) : -2]
     # A traced index is also the token, by which a store follows the fetches from its stack.
     index = operands[-2 if fixed_index < 0 else -1]
     if direction == Direction.TO_DEVICE:
-        return list(layers)
+        return _xla_fetch(stacks, index, axes, parts) if is_exchange else list(layers)
 
     def store(stack: jax.Array, layer: jax.Array, axis: int | None) -> jax.Array:
         layer = jax.device_put(layer, HOST) if is_on_host(stack) else layer
@@ -359,7 +381,7 @@ def _batch_transfer(
     bound: Primitive, operands: Arrays, dims: Dims, *, axes: Axes, **params: object
 ) -> Batched:
     """The mapped axis goes in front, as in a scan's carry: XLA cannot transpose a host array."""
-    scalars = 1 if bound is copy_start_p else 2
+    scalars = 2 if bound is copy_done_p else 1
     arrays, out = list(operands[:-scalars]), list[int | None]()
     for i in range(len(axes)):
         pair = range(i, len(arrays), len(axes))  # the stack, and its layer if there is one yet
@@ -372,15 +394,19 @@ def _batch_transfer(
         for axis, dim in zip(axes, out, strict=True)
     )
     results = bound.bind(*arrays, *operands[-scalars:], axes=axes, **params)
-    return results, out if bound is copy_done_p else [*out, None]
+    return results, [*out, None] if bound is copy_start_p else out
 
 
 mlir.register_lowering(reserve_p, functools.partial(_lower, _empty_stack, _xla_stack))
 mlir.register_lowering(copy_start_p, functools.partial(_lower, _call_start, _xla_start))
 mlir.register_lowering(copy_done_p, functools.partial(_lower, _call_done, _xla_done))
+placeholders_p.def_abstract_eval(_our_placeholders)
+mlir.register_lowering(
+    placeholders_p, functools.partial(_lower, _our_placeholders, _xla_placeholders)
+)
 batching.primitive_batchers[reserve_p] = _batch_reserve
-for _bound in (copy_start_p, copy_done_p):
+for _bound in (copy_start_p, copy_done_p, placeholders_p):
     batching.primitive_batchers[_bound] = functools.partial(_batch_transfer, _bound)
-for _bound in (reserve_p, copy_start_p, copy_done_p):
+for _bound in (reserve_p, copy_start_p, copy_done_p, placeholders_p):
     ad.primitive_jvps[_bound] = refuse_second_derivative
     accept_unreduced(_bound)

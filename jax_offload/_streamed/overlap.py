@@ -19,7 +19,7 @@ from jax_offload._core.dataflow import Dataflow, Environment, Node, Value, downs
 from jax_offload._core.jaxprs import equations_in, in_context_of
 from jax_offload._core.types import Arrays, PyTree
 from jax_offload._memory.placement import TINY
-from jax_offload._memory.transfer import copy_done_p, copy_start_p
+from jax_offload._memory.transfer import copy_done_p, copy_start_p, placeholders_p
 from jax_offload._streamed.fuse import is_heavy
 from jax_offload._streamed.leaves import LeafOperation, Started, bucketed
 
@@ -43,7 +43,7 @@ def _fills_a_buffer(node: Node) -> bool:
     if node.name != "broadcast_in_dim" or node.inputs[0].literal is None:
         return False
     (filled,) = node.outputs
-    is_written = any(x.name in ("scan", "scatter-add") for x in filled.users)
+    is_written = any(x.name in ("scan", "scatter-add", placeholders_p.name) for x in filled.users)
     return is_written and filled.aval.size > TINY
 
 

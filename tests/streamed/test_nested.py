@@ -95,6 +95,42 @@ def test_sharded_weights_keep_their_shardings(kind):
         assert x.sharding.is_equivalent_to(layers[name].sharding, x.ndim)
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda x: x.name)
+@pytest.mark.parametrize("accumulate", [None, 2])
+def test_sharded_state_on_the_host(kind, accumulate):
+    """On Auto axes XLA makes the copies."""
+    mesh = cpu_mesh(kind)
+    sharding = jax.NamedSharding(mesh, P(None, "x"))
+    tx = jo.adamw(1e-2, eps=1e-3, accumulate=accumulate, sharding=sharding)
+
+    def loss(layers, tokens):
+        x = jax.nn.one_hot(tokens % 32, 32)
+        return jnp.square(scanned(x, layers, lambda x, w: jnp.tanh(x @ w))).mean()
+
+    with jax.set_mesh(mesh):
+        layers = jax.device_put(jax.device_get(MODEL.init()["layers"]["up"])[..., :32], P())
+        expected = train(step_of(loss, tx), layers, tx.init(layers), batches(4))
+        state = tx.init(layers)
+        arrays = jax.device_put(state.arrays, sharding.with_memory_kind("pinned_host"))
+        step, state = jo.streamed(step_of(loss, tx)), state._replace(arrays=arrays)
+        actual = train(step, layers, state, batches(4))
+    assert_same_run(actual, expected)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda x: x.name)
+def test_sharded_state_is_updated_in_place(kind):
+    mesh = h100.mesh(2, kind)
+    layers = h100.shaped((16, 1024, 1024), on=mesh)
+    tx = jo.adamw(1e-2, sharding=jax.NamedSharding(mesh, P(None, "x")))
+
+    def loss(layers, x):
+        return jnp.square(scanned(x, layers, lambda x, w: jnp.tanh(x @ w))).mean()
+
+    state, x = h100.state_for(tx, layers), h100.shaped((8, 1024), on=mesh)
+    h100.assert_in_place(h100.compile(jo.streamed(step_of(loss, tx)), layers, state, x), state)
+
+
 def scan_of_steps(params, state, tokens):
     def body(carry, tokens):
         *carry, value = step_of(MODEL.loss, TX)(*carry, tokens)
