@@ -9,29 +9,29 @@ HEADER, FUNCTION = re.findall(r"```(?:cpp|python)\n(.*?)```", PAGE, re.DOTALL)
 
 
 def add(folder: str) -> None:
-    Path(folder, "jax_offload", "_optimizers", "lion.py").write_text(FUNCTION)
+    Path(folder, "jax_offload", "_optimizers", "rmsprop.py").write_text(FUNCTION)
     rules = Path(folder, "ffi", "rules")
-    (rules / "lion.h").write_text(HEADER)
-    text = (rules / "rules.h").read_text().replace("std::tuple<", "std::tuple<Lion, ")
-    (rules / "rules.h").write_text(text.replace("<tuple>", '<tuple>\n#include "rules/lion.h"'))
+    (rules / "rmsprop.h").write_text(HEADER)
+    text = (rules / "rules.h").read_text().replace("Lion>", "Lion, Rmsprop>")
+    (rules / "rules.h").write_text(text.replace("<tuple>", '<tuple>\n#include "rules/rmsprop.h"'))
 
 
 def check() -> None:
     import numpy as np
     import optax
-    from jax_offload._optimizers.lion import lion
+    from jax_offload._optimizers.rmsprop import rmsprop
 
     import jax_offload as jo
 
     results = []
-    for tx in (lion(0.01), optax.lion(0.01)):
+    for tx in (rmsprop(0.01), optax.rmsprop(0.01)):
         params, *history = np.random.default_rng(0).standard_normal((11, 3000), np.float32)
         state = tx.init(params)
         for grads in history:
             params, state = jo.apply_gradients(tx, grads, state, params)
         results.append(params)
     np.testing.assert_allclose(*results, atol=1e-6)
-    print("the walk-through's Lion follows optax")
+    print("the walk-through's RMSProp follows optax")
 
 
 if __name__ == "__main__":

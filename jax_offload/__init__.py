@@ -4,10 +4,13 @@ from jax_offload._core import supported  # noqa: F401  (first, for its checks)
 from jax_offload._core.warnings import OffloadWarning
 from jax_offload._memory.pinned import set_pinned_cache_limit
 from jax_offload._memory.to_host import to_host
+from jax_offload._offloaded.transform import offloaded
 from jax_offload._optimizers.adam import adam, adamw, scale_by_adam
 from jax_offload._optimizers.apply import apply_gradients
 from jax_offload._optimizers.clip import ClipByLayerState, clip_by_layer
 from jax_offload._optimizers.lamb import lamb
+from jax_offload._optimizers.lion import lion
+from jax_offload._optimizers.muon import muon
 from jax_offload._optimizers.sr4 import sr4, ternarize
 from jax_offload._pipelined.loop import Loop, Run, pipelined
 from jax_offload._remat.block import remat
@@ -16,6 +19,7 @@ from jax_offload._state.abstract import abstract_state
 from jax_offload._state.convert import convert_state
 from jax_offload._state.master import master_params
 from jax_offload._state.offload import Offload
+from jax_offload._state.offloaded_state import OffloadedState, StoredArray
 from jax_offload._state.orbax import register_with_orbax
 from jax_offload._state.state import Metrics, OffloadState, Progress, metrics
 from jax_offload._streamed.transform import streamed
@@ -36,10 +40,12 @@ __all__ = [
     "Offload",
     "OffloadState",
     "OffloadWarning",
+    "OffloadedState",
     "Option",
     "Plan",
     "Progress",
     "Run",
+    "StoredArray",
     "__version__",
     "abstract_state",
     "adam",
@@ -49,8 +55,11 @@ __all__ = [
     "convert_state",
     "explain",
     "lamb",
+    "lion",
     "master_params",
     "metrics",
+    "muon",
+    "offloaded",
     "pipelined",
     "plan",
     "profile_hardware",

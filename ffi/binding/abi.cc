@@ -85,7 +85,7 @@ void bind_abi(nanobind::module_& module) {
   add("LeafDescriptor", LeafDescriptor{});
   std::apply(
       [&](auto... rule) { ((add(rule.kName, rule), moments[rule.kName] = rule.kMoments), ...); },
-      std::tuple_cat(Rules{}, std::tuple<Sr4>{}));
+      std::tuple_cat(UpdateRules{}, DirectionRules{}, std::tuple<Sr4>{}));
   module.attr("ENUMS") = enums();
   module.attr("STRUCTS") = structs;
   module.attr("MOMENTS") = moments;

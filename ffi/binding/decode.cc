@@ -67,8 +67,7 @@ Call Frame::call() const {
   const std::span descriptors(reinterpret_cast<const LeafDescriptor*>(table.begin()),
                               table.size() * sizeof(int64_t) / sizeof(LeafDescriptor));
   Call call;
-  call.pass.stage = static_cast<Stage>(integer("stage"));
-  if (call.pass.applies_rule()) call.pass.rule = find_rule(attribute<std::string_view>("rule"));
+  call.pass = pass_of(static_cast<Stage>(integer("stage")), attribute<std::string_view>("rule"));
   call.counts_step = integer("counts_step");
   call.step_count = buffer("step_scalars").size_bytes() / sizeof(StepScalars);
   for (int step = 0; step < call.step_count; ++step) {

@@ -10,10 +10,25 @@ namespace jo {
 namespace {
 
 // Out of line, so that the loop over full tiles knows their length. Few tiles come here.
+template <class P>
+[[gnu::noinline, gnu::flatten]] Partial<P::kSums, kGroup> one_group(const Work& work,
+                                                                    int64_t position) {
+  Partial<P::kSums, kGroup> partial = {};
+  const Place at = work.leaf.place(position, kGroup);
+  if (at.count > 0) P::tile(work, at, partial);
+  return partial;
+}
+
 template <class P, int N>
-[[gnu::noinline, gnu::flatten]] void ragged_tile(const Work& work, const Place& at,
-                                                 Partial<P::kSums, N>& partial) {
-  P::tile(work, at, partial);
+[[gnu::noinline]] void ragged_tile(const Work& work, int64_t position,
+                                   Partial<P::kSums, N>& partial) {
+  for (int first = 0; first < N; first += kGroup) {
+    const auto group = one_group<P>(work, position + first);
+    for (int i = 0; i < kGroup; ++i) {
+      for (int k = 0; k < P::kSums; ++k) partial.sums[k][first + i] += group.sums[k][i];
+      for (int k = 0; k < kChecksums; ++k) partial.checksums[k][i] += group.checksums[k][i];
+    }
+  }
 }
 
 // Hardware prefetchers stop at every page, and a tile's arithmetic is too long to look past.
@@ -35,8 +50,9 @@ JO_HOST_DEVICE void prefetch(const Leaf& leaf, int64_t element) {
 template <class P, Kind K>
 JO_HOST_DEVICE void loop(const Work& given, Accumulator& accumulator) {
   // A tile is one long chain of dependent instructions, so a wider one keeps more of them busy. But
-  // where there may be groups, a tile must be one.
-  constexpr int N = K == Kind::kFloat32 || K == Kind::kBfloat16 ? 2 * kGroup : kGroup;
+  // a row may end after any group.
+  constexpr bool kIsPlain = K == Kind::kFloat32 || K == Kind::kBfloat16;
+  constexpr int N = kGroup * (has_codes(K) ? 4 : kIsPlain ? 2 : 1);
   constexpr int kTilesPerPass = kWarpPass / N;
   // Copies that no store can alias, which lets their fields stay in registers.
   const Leaf leaf = as_kind<K>(given.leaf);
@@ -51,7 +67,7 @@ JO_HOST_DEVICE void loop(const Work& given, Accumulator& accumulator) {
         prefetch<N>(leaf, at.element);
         P::tile(work, Place{at.element, at.group, at.index, N}, partial);
       } else if (at.count > 0) {
-        ragged_tile<P>(given, at, partial);
+        ragged_tile<P>(given, block * kBlock + t * N, partial);
       }
     }
     for (int k = 0; k < P::kSums; ++k) {
@@ -125,12 +141,14 @@ class IeeeArithmetic {
 void run_blocks(Pass pass, const Work& work, Accumulator& accumulator) {
   const IeeeArithmetic ieee;
   visit(pass, [&]<class P>(P) {
-    visit<P, false>(kind_of(work.leaf), [&](auto kind) {
+    visit<P>(kind_of(work.leaf), [&](auto kind) {
 #ifdef __x86_64__
       if (chosen == kAvx512) return loop_avx512<P, kind>(work, accumulator);
       if (chosen == kAvx2) return loop_avx2<P, kind>(work, accumulator);
-#endif
+      loop_baseline<P, Kind::kAny>(work, accumulator);  // too rare to compile for each kind
+#else
       loop_baseline<P, kind>(work, accumulator);
+#endif
     });
   });
 }

@@ -261,8 +261,8 @@ void launch(Pass pass, std::span<const Leaf> leaves, const Operands& operands, c
       const auto flush = [&] {
         if (batch.count == 0) return;
         visit(pass, [&]<class P>(P) {
-          visit<P, true>(
-              kind, [&](auto k) { launch_batch<P, decltype(k)::value>(batch, pcie_grid, stream); });
+          visit<P>(kind,
+                   [&](auto k) { launch_batch<P, decltype(k)::value>(batch, pcie_grid, stream); });
         });
         batch.count = 0;
       };

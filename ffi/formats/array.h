@@ -29,6 +29,11 @@ JO_HOST_DEVICE int bytes_of(Format format) {
 struct Array {
   char* data;
   Format format;
+
+  // The same, for a caller that knows this, and whom the compiler then spares the other formats.
+  JO_HOST_DEVICE Array float32_or_bfloat16() const {
+    return {data, format == Format::kFloat32 ? Format::kFloat32 : Format::kBfloat16};
+  }
 };
 
 // Calls `visit(Bfloat16{})` or `visit(Float16{})`.
@@ -65,6 +70,13 @@ JO_HOST_DEVICE void store(Array array, const Place& at, const Tile<N>& tile) {
   });
 }
 
+template <int N>
+JO_HOST_DEVICE void store_stochastic_bfloat16(char* data, const Place& at, const Tile<N>& tile,
+                                              Noise noise) {
+  write_lanes<uint16_t, N>(
+      data, at, [&](int i) JO_INLINED { return stochastic<Bfloat16>(tile[i], noise.uniform(i)); });
+}
+
 // An array of optimizer state, which may be in a compact format.
 struct StateArray {
   Array values;
@@ -74,30 +86,62 @@ struct StateArray {
 
 namespace grouped {
 
+// A tile holds whole groups on the host, and part of one on the device.
+template <int N>
+inline constexpr int kLanes = N < kGroup ? N : kGroup;
+
 template <class Codes, int N>
 JO_HOST_DEVICE void load(const StateArray& array, const Place& at, Tile<N>& tile) {
   using Stored = typename Codes::Stored;
-  const float scale = at.count > 0 ? array.scales[at.group] : 0.0f;
-  read_lanes<Stored>(array.values.data, at, tile,
-                     [&](Stored code) JO_INLINED { return Codes::level(code) * scale; });
+  Lanes<int32_t, N> codes;
+  read_lanes<Stored>(array.values.data, at, codes, [](Stored code) JO_INLINED { return code; });
+  JO_UNROLL
+  for (int first = 0; first < N; first += kGroup) {
+    const float scale = first < at.count ? array.scales[at.group + first / kGroup] : 0.0f;
+    JO_EACH_LANE
+    for (int i = first; i < first + kLanes<N>; ++i) tile[i] = Codes::level(codes[i]) * scale;
+  }
 }
 
+// In several short loops, of which a host has more turns under way at once than of a long one.
 template <class Codes, int N>
 JO_HOST_DEVICE void store(const StateArray& array, const Place& at, const Tile<N>& tile,
                           Noise noise) {
-  // One overflow must not make the whole group infinite for good.
-  const float scale = at_most(group_max(tile), FLT_MAX);
-  const float per_scale = scale > 0.0f ? 1.0f / scale : 0.0f;
+  Tile<N / kLanes<N>> scales;
+  Tile<N> ratios, positions, uniforms;
+  JO_UNROLL
+  for (int first = 0; first < N; first += kGroup) {
+    // One overflow must not make the whole group infinite for good.
+    scales[first / kGroup] = at_most(group_max<kLanes<N>>(&tile[first]), FLT_MAX);
+  }
+  JO_EACH_LANE
+  for (int i = 0; i < N; ++i) uniforms[i] = noise.uniform(i);
+  JO_UNROLL
+  for (int first = 0; first < N; first += kGroup) {
+    const float scale = scales[first / kGroup], per_scale = scale > 0.0f ? 1.0f / scale : 0.0f;
+    JO_EACH_LANE
+    for (int i = first; i < first + kLanes<N>; ++i) {
+      ratios[i] = companded::lesser(fabsf(tile[i]) * per_scale, 2.0f);  // and so finite
+    }
+  }
+  JO_EACH_LANE
+  for (int i = 0; i < N; ++i)
+    positions[i] = companded::rough_root<Codes::kSquarings>(ratios[i]) * Codes::kTop;
   Lanes<int32_t, N> codes;
   JO_EACH_LANE
-  for (int i = 0; i < N; ++i) codes[i] = Codes::encode(tile[i], per_scale, noise.uniform(i));
+  for (int i = 0; i < N; ++i)
+    codes[i] =
+        Codes::code_of(tile[i], companded::round<Codes>(ratios[i], positions[i], uniforms[i]));
   write_lanes<typename Codes::Stored, N>(array.values.data, at,
                                          [&](int i) JO_INLINED { return codes[i]; });
 #ifdef __CUDA_ARCH__
   __syncwarp();  // the group's other threads have read the old scale
   if (threadIdx.x % (kGroup / N) != 0) return;
 #endif
-  if (at.count > 0) array.scales[at.group] = scale;
+  JO_UNROLL
+  for (int first = 0; first < N; first += kGroup) {
+    if (first < at.count) array.scales[at.group + first / kGroup] = scales[first / kGroup];
+  }
 }
 
 }  // namespace grouped
@@ -120,9 +164,7 @@ JO_HOST_DEVICE void store(const StateArray& array, const Place& at, Tile<N>& til
   if (format == Format::kSignedCodes) return grouped::store<SignedCodes>(array, at, tile, noise);
   if (format == Format::kRootCodes) return grouped::store<RootCodes>(array, at, tile, noise);
   if (format != Format::kBfloat16 || !array.stochastic) return store(array.values, at, tile);
-  write_lanes<uint16_t, N>(array.values.data, at, [&](int i) JO_INLINED {
-    return stochastic<Bfloat16>(tile[i], noise.uniform(i));
-  });
+  store_stochastic_bfloat16(array.values.data, at, tile, noise);
 }
 
 }  // namespace jo

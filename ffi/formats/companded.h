@@ -15,13 +15,32 @@ namespace companded {
 
 JO_HOST_DEVICE float fourth_power(float x) { return (x * x) * (x * x); }
 
-// Its last bits differ between processors.
+// One instruction each. If `a` is NaN they give `b`.
+#ifdef __CUDA_ARCH__
+JO_HOST_DEVICE float lesser(float a, float b) { return fminf(a, b); }
+JO_HOST_DEVICE float greater(float a, float b) { return fmaxf(a, b); }
+#else
+JO_HOST_DEVICE float lesser(float a, float b) { return a < b ? a : b; }
+JO_HOST_DEVICE float greater(float a, float b) { return a > b ? a : b; }
+#endif
+
+// The square root, taken `Times` times, to a part in a thousand. It differs between processors.
+template <int Times>
 JO_HOST_DEVICE float rough_root(float x) {
 #ifdef __CUDA_ARCH__
-  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  JO_UNROLL
+  for (int k = 0; k < Times; ++k) asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 #else
-  return sqrtf(x);
+  // A host's square roots are slow. So: a guess from the bits, and one step of Halley's method.
+  constexpr int32_t kOne = 0x3F7A0000;  // a little below 1, which centres the guess's error
+  constexpr float kDegree = 1 << Times, kRatio = (kDegree + 1) / (kDegree - 1);
+  x = greater(x, 0x1p-70f);  // which is below every level but zero
+  const float guess = bit_cast<float>((bit_cast<int32_t>(x) >> Times) + (kOne - (kOne >> Times)));
+  float power = guess;
+  JO_UNROLL
+  for (int k = 0; k < Times; ++k) power *= power;
+  return guess * ((power + kRatio * x) / (kRatio * power + x));
 #endif
 }
 
@@ -29,13 +48,11 @@ JO_HOST_DEVICE float rough_root(float x) {
 // would have if codes were real numbers. An error in it of under a half does not change the result.
 template <class Codes>
 JO_HOST_DEVICE int32_t round(float ratio, float position, float uniform) {
-  const float top = Codes::kTop - 1;
-  const float near = (at_least(position < top ? position : top, 1.0f) + 0x1p23f) - 0x1p23f;
-  const float level = Codes::level(near);
-  const bool is_below = level <= ratio;
-  const float other = Codes::level(near + (is_below ? 1.0f : -1.0f));
-  const float low = is_below ? level : other, high = is_below ? other : level;
-  return static_cast<int32_t>(near) - !is_below + (uniform * (high - low) < ratio - low);
+  const float near = (lesser(greater(position, 1.0f), Codes::kTop - 1) + 0x1p23f) - 0x1p23f;
+  const float level = Codes::magnitude(near);
+  const float next = near + copysignf(1.0f, ratio - level), other = Codes::magnitude(next);
+  const float low = lesser(level, other), high = greater(level, other);
+  return static_cast<int32_t>(lesser(near, next)) + (uniform * (high - low) < ratio - low);
 }
 
 }  // namespace companded
@@ -43,36 +60,32 @@ JO_HOST_DEVICE int32_t round(float ratio, float position, float uniform) {
 // For a first moment: codes from -127 to 127.
 struct SignedCodes {
   using Stored = int8_t;
-  static constexpr int kTop = 127;
+  static constexpr int kTop = 127, kSquarings = 2;
 
-  static JO_HOST_DEVICE float level(float code) {
-    const float x = code * (1.0f / kTop);
-    return copysignf(companded::fourth_power(x), x);
+  static JO_HOST_DEVICE float magnitude(float code) {
+    return companded::fourth_power(code * (1.0f / kTop));
   }
 
-  static JO_HOST_DEVICE int32_t encode(float x, float per_scale, float uniform) {
-    using companded::rough_root;
-    const float ratio = fabsf(x) * per_scale, position = rough_root(rough_root(ratio)) * kTop;
-    const int32_t code = companded::round<SignedCodes>(ratio, position, uniform);
-    return x < 0.0f ? -code : code;
-  }
+  static JO_HOST_DEVICE float level(float code) { return copysignf(magnitude(code), code); }
+
+  // From the code of its magnitude.
+  static JO_HOST_DEVICE int32_t code_of(float x, int32_t code) { return x < 0.0f ? -code : code; }
 };
 
 // For a second moment: codes from 0 to 255 that compand its square root.
 struct RootCodes {
   using Stored = uint8_t;
-  static constexpr int kTop = 255;
+  static constexpr int kTop = 255, kSquarings = 3;
 
-  static JO_HOST_DEVICE float level(float code) {
+  static JO_HOST_DEVICE float magnitude(float code) {
     const float root = companded::fourth_power(code * (1.0f / kTop));
     return root * root;
   }
 
-  static JO_HOST_DEVICE int32_t encode(float x, float per_scale, float uniform) {
-    using companded::rough_root;
-    const float ratio = x * per_scale, position = rough_root(rough_root(rough_root(ratio))) * kTop;
-    const int32_t code = companded::round<RootCodes>(ratio, position, uniform);
-    // A positive moment that became zero would divide the next step by epsilon alone.
+  static JO_HOST_DEVICE float level(float code) { return magnitude(code); }
+
+  // A positive moment that became zero would divide the next step by epsilon alone.
+  static JO_HOST_DEVICE int32_t code_of(float x, int32_t code) {
     return x > 0.0f ? at_least(code, 1) : 0;
   }
 };

@@ -13,7 +13,7 @@
 namespace jo {
 
 struct Bfloat16 {
-  static constexpr float kLargest = 0x1.FEp127f;
+  static constexpr float kLargest = 0x1.FEp127f, kSmallestNormal = 0x1p-126f, kEpsilon = 0x1p-7f;
 
   static JO_HOST_DEVICE float widen(uint32_t bits) { return bit_cast<float>(bits << 16); }
 
@@ -33,7 +33,7 @@ struct Bfloat16 {
 };
 
 struct Float16 {
-  static constexpr float kLargest = 65504.0f;
+  static constexpr float kLargest = 65504.0f, kSmallestNormal = 0x1p-14f, kEpsilon = 0x1p-10f;
 
   static JO_HOST_DEVICE float widen(uint32_t bits) {
 #ifdef __CUDA_ARCH__

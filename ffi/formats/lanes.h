@@ -5,8 +5,8 @@
 
 namespace jo {
 
-// Elements that share a scale in the grouped formats. There a host thread's tile is one group; on
-// the device, eight neighbouring threads hold one between them.
+// Elements that share a scale in the grouped formats. There a host thread's tile is whole groups;
+// on the device, eight neighbouring threads hold one between them.
 inline constexpr int kGroup = 32;
 
 template <class T, int N>
@@ -87,12 +87,12 @@ JO_HOST_DEVICE void clear(Tile<N>& tile) {
   for (int i = 0; i < N; ++i) tile[i] = 0.0f;
 }
 
-// The largest magnitude in the tile's group. Compared as integers, a NaN wins, so it is kept.
+// The largest magnitude in the group of these N. Compared as integers, a NaN wins, so it is kept.
 // On the device the whole warp must call this.
 template <int N>
-JO_HOST_DEVICE float group_max(const Tile<N>& tile) {
+JO_HOST_DEVICE float group_max(const float* lanes) {
   int32_t most = 0;
-  for (int i = 0; i < N; ++i) most = at_least(most, bit_cast<int32_t>(tile[i]) & 0x7FFFFFFF);
+  for (int i = 0; i < N; ++i) most = at_least(most, bit_cast<int32_t>(lanes[i]) & 0x7FFFFFFF);
 #ifdef __CUDA_ARCH__
   for (int other = 1; other < kGroup / N; other *= 2) {
     most = at_least(most, __shfl_xor_sync(~0u, most, other));

@@ -4,9 +4,13 @@
 #include <tuple>
 
 #include "rules/adam.h"
+#include "rules/lion.h"
+#include "rules/momentum.h"
 
 namespace jo {
 
-using Rules = std::tuple<Adam, Amsgrad>;
+// Each pass takes long to compile, so a rule has only those that an optimizer runs.
+using UpdateRules = std::tuple<Adam, Amsgrad, Lion>;
+using DirectionRules = std::tuple<Adam, Momentum>;  // for a step in two passes
 
 }  // namespace jo

@@ -13,7 +13,7 @@ JO_HOST_DEVICE void sum_gradient(const Work& work, const Place& at, Tile<N>& g) 
   for (int i = 0; i < N; ++i) g[i] *= work.step.unscale;
   if (work.step.summed == 0 || !work.leaf.has(kSum)) return;
   Tile<N> sum;
-  load(work.leaf.array(kSum), at, sum);
+  load(work.leaf.array(kSum).float32_or_bfloat16(), at, sum);
   JO_EACH_LANE
   for (int i = 0; i < N; ++i) g[i] += sum[i];
 }
@@ -26,6 +26,16 @@ JO_HOST_DEVICE void average_gradient(const Work& work, Tile<N>& g, Partial<Sums,
   partial.add_squares(kOfGradient, g);
 }
 
+// A bfloat16 sum is rounded stochastically, with other noise for each micro-batch.
+template <int N>
+JO_HOST_DEVICE void store_sum(const Work& work, const Place& at, const Tile<N>& sum) {
+  const Array array = work.leaf.array(kSum).float32_or_bfloat16();
+  if (array.format == Format::kFloat32) return store(array, at, sum);
+  Noise noise = work.noise(kSum, at);
+  noise.key = scramble(noise.key + work.step.summed);
+  store_stochastic_bfloat16(array.data, at, sum, noise);
+}
+
 // The norm that a clip or a finiteness check needs before any update. With Action::kAccumulate it
 // also stores the sum.
 struct MeasurePass {
@@ -36,7 +46,7 @@ struct MeasurePass {
     Tile<N> g;
     load(work.leaf.array(kGradient), at, g);
     sum_gradient(work, at, g);
-    if (work.step.action == Action::kAccumulate) store(work.leaf.array(kSum), at, g);
+    if (work.step.action == Action::kAccumulate) store_sum(work, at, g);
     average_gradient(work, g, partial);
   }
 };

@@ -16,7 +16,7 @@ enum class Stage : int32_t { kMeasure, kUpdate, kDirection, kFinish, kMagnitude,
 
 struct Pass {
   Stage stage;
-  int rule = 0;  // an index into Rules, for the stages that apply one
+  int rule = 0;  // an index into its stage's rules, if it applies one
 
   bool applies_rule() const { return stage == Stage::kUpdate || stage == Stage::kDirection; }
 
@@ -44,11 +44,27 @@ struct Pass {
   }
 };
 
-inline int find_rule(std::string_view name) {
+template <template <class> class P, class... Rule, class Visitor>
+void for_each_rule(std::tuple<Rule...>, Visitor visitor) {
   int index = 0;
-  const auto search = [&](auto... rule) { return ((name == rule.kName || !++index) || ...); };
-  if (!std::apply(search, Rules{})) throw std::invalid_argument("no rule " + std::string(name));
-  return index;
+  (visitor(P<Rule>{}, Rule::kName, index++), ...);
+}
+
+// Calls `visitor(pass, name, index)` for each rule of a stage that applies one.
+template <class Visitor>
+void for_each_rule(Stage stage, Visitor visitor) {
+  if (stage == Stage::kUpdate) return for_each_rule<UpdatePass>(UpdateRules{}, visitor);
+  for_each_rule<DirectionPass>(DirectionRules{}, visitor);
+}
+
+inline Pass pass_of(Stage stage, std::string_view rule) {
+  Pass pass{stage, -1};
+  if (!pass.applies_rule()) return {stage};
+  for_each_rule(stage, [&](auto, std::string_view name, int index) {
+    if (name == rule) pass.rule = index;
+  });
+  if (pass.rule < 0) throw std::invalid_argument("this pass has no rule " + std::string(rule));
+  return pass;
 }
 
 // Calls `visitor` with a value of the pass's type.
@@ -58,13 +74,9 @@ void visit(Pass pass, Visitor visitor) {
   if (pass.stage == Stage::kFinish) return visitor(FinishPass{});
   if (pass.stage == Stage::kMagnitude) return visitor(MagnitudePass{});
   if (pass.stage == Stage::kTernary) return visitor(TernaryPass{});
-  int index = 0;
-  const auto try_rule = [&](auto rule) {
-    if (index++ != pass.rule) return;
-    if (pass.stage == Stage::kUpdate) return visitor(UpdatePass<decltype(rule)>{});
-    visitor(DirectionPass<decltype(rule)>{});
-  };
-  std::apply([&](auto... rule) { (try_rule(rule), ...); }, Rules{});
+  for_each_rule(pass.stage, [&](auto typed, std::string_view, int index) {
+    if (index == pass.rule) visitor(typed);
+  });
 }
 
 // The small arrays of a call, in the memory of whoever runs it.

@@ -2,6 +2,7 @@
 // parameter plus a remainder, so there is no second copy of it that could go stale.
 #pragma once
 
+#include "formats/remainder.h"
 #include "tile/accumulator.h"
 #include "tile/step.h"
 
@@ -17,8 +18,16 @@ struct Weight {
     } else {
       load(leaf.array(kParam), at, param);
     }
-    if (leaf.has(kRemainder)) {
-      load(leaf.array(kRemainder), at, master);
+    if (leaf.format[kRemainder] == Format::kInt8) {
+      Lanes<int32_t, N> codes;
+      read_lanes<int8_t>(leaf.data[kRemainder], at, codes, [](int8_t x) JO_INLINED { return x; });
+      with_half(leaf.format[kParam], [&](auto half) JO_INLINED {
+        using Codes = RemainderCodes<decltype(half)>;
+        JO_EACH_LANE
+        for (int i = 0; i < N; ++i) master[i] = Codes::decode(codes[i], param[i]) + param[i];
+      });
+    } else if (leaf.has(kRemainder)) {
+      load(leaf.array(kRemainder).float32_or_bfloat16(), at, master);
       JO_EACH_LANE
       for (int i = 0; i < N; ++i) master[i] += param[i];
     } else {
@@ -81,14 +90,27 @@ struct Weight {
     }
     partial.add_checksum(kOfOldParam, param);
     partial.add_checksum(kOfNewParam, moved);
-    if (leaf.has(kRemainder)) {
-      store(StateArray{leaf.array(kRemainder), nullptr, true}, at, master,
-            work.noise(kRemainder, at));
-    }
+    if (leaf.has(kRemainder)) store_remainder<Half>(work, at, moved);
     const bool whole = leaf.is(kWritesParam);
     write_lanes<uint16_t, N>(leaf.array(kResult).data, at, [&](int i) JO_INLINED {
       return Half::exact(whole ? moved[i] : u[i]);
     });
+  }
+
+  // `master` holds it by now.
+  template <class Half>
+  JO_HOST_DEVICE void store_remainder(const Work& work, const Place& at, const Tile<N>& moved) {
+    const Array array = work.leaf.array(kRemainder);
+    const Noise noise = work.noise(kRemainder, at);
+    if (array.format != Format::kInt8) {
+      return store(StateArray{array.float32_or_bfloat16(), nullptr, true}, at, master, noise);
+    }
+    Lanes<int32_t, N> codes;
+    JO_EACH_LANE
+    for (int i = 0; i < N; ++i) {
+      codes[i] = RemainderCodes<Half>::encode(master[i], moved[i], noise.uniform(i));
+    }
+    write_lanes<int8_t, N>(array.data, at, [&](int i) JO_INLINED { return codes[i]; });
   }
 };
 

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
+from jax.typing import ArrayLike
 
 from jax_offload._core.jaxprs import rebind
 from jax_offload._core.types import Arrays, Aval, MemorySpace
@@ -53,6 +54,11 @@ def _except_along(name: str) -> Callable[[JaxprEqn, int], Axes | None]:
         return None if mixes or not eqn.params.get("tiled", True) else [axis] * len(eqn.invars)
 
     return rule
+
+
+def _bitcast(eqn: JaxprEqn, axis: int) -> Axes | None:
+    (shape,), result = _shapes(eqn)
+    return [axis] if shape == result else None
 
 
 def _slice(eqn: JaxprEqn, axis: int) -> Axes | None:
@@ -124,7 +130,7 @@ _ELEMENTWISE = """
     erf_inv exp exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max min
     mul name ne neg nextafter not or pow real reduce_precision rem reshard round rsqrt select_n
     shift_left shift_right_arithmetic shift_right_logical sign sin sqrt square stop_gradient sub
-    tanh xor
+    tanh xor jax_offload_shard_like
 """
 # Of a shard_map. Inside a vmap they may have positional axes too.
 _COLLECTIVES = "pmax pmin psum psum_invariant pvary"
@@ -143,9 +149,11 @@ _RULES: dict[str, Callable[[JaxprEqn, int], Axes | None]] = {
     **dict.fromkeys(FOLDS, _without("axes")),
     **dict.fromkeys(["device_put", "sharding_constraint"], _placement),
     "all_gather": _except_along("all_gather_dimension"),
+    "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast,
     "concatenate": _except_along("dimension"),
     "dot_general": _dot,
+    "iota": lambda eqn, axis: [] if jnp.issubdtype(eqn.params["dtype"], jnp.integer) else None,
     "pad": _pad,
     "reduce_scatter": _except_along("scatter_dimension"),
     "rev": _except_along("dimensions"),
@@ -154,7 +162,12 @@ _RULES: dict[str, Callable[[JaxprEqn, int], Axes | None]] = {
     "squeeze": _without("dimensions"),
     "transpose": _transpose,
 }
-_RESULT_SHAPES = {"broadcast_in_dim": "shape", "reshape": "new_sizes", "slice": "limit_indices"}
+_RESULT_SHAPES = {
+    "broadcast_in_dim": "shape",
+    "iota": "shape",
+    "reshape": "new_sizes",
+    "slice": "limit_indices",
+}
 
 
 def has_rule(eqn: JaxprEqn) -> bool:
@@ -182,7 +195,7 @@ def slicings(eqn: JaxprEqn, parts: int) -> list[Slicing]:
     found = [
         Slicing(parts, axes, [axis] * len(eqn.outvars))
         for axis in range(len(_shapes(eqn)[1]))
-        if (axes := operand_axes(eqn, axis, parts))
+        if (axes := operand_axes(eqn, axis, parts)) is not None
     ]
     if eqn.primitive.name == "dot_general":
         summed = zip(*eqn.params["dimension_numbers"][0], strict=True)
@@ -191,10 +204,12 @@ def slicings(eqn: JaxprEqn, parts: int) -> list[Slicing]:
     return found + [Slicing(parts, [axis], [None]) for axis in reduced]
 
 
-def one_slice(eqn: JaxprEqn, slicing: Slicing, operands: Sequence[jax.Array]) -> Arrays:
+def one_slice(
+    eqn: JaxprEqn, slicing: Slicing, operands: Sequence[jax.Array], index: ArrayLike = 0
+) -> Arrays:
     """Computes a slice of the results, in device memory, from those of the operands.
 
-    A slice's share of a sum has at least float32's precision.
+    A slice's share of a sum has at least float32's precision. Only an iota needs the `index`.
     """
     name, axis = eqn.primitive.name, slicing.results[0]
     changes: dict[str, object] = {}
@@ -207,7 +222,10 @@ def one_slice(eqn: JaxprEqn, slicing: Slicing, operands: Sequence[jax.Array]) ->
     if axis is not None and name in _RESULT_SHAPES:
         shape = eqn.params[_RESULT_SHAPES[name]]
         changes = {_RESULT_SHAPES[name]: part_shape(shape, axis, slicing.parts)}
-    return rebind(eqn, operands, **changes)
+    results = rebind(eqn, operands, **changes)
+    if name == "iota" and axis is not None and axis == eqn.params["dimension"]:
+        return [x + jnp.asarray(index * x.shape[axis], x.dtype) for x in results]
+    return results
 
 
 def sum_dtype(dtype: jnp.dtype) -> jnp.dtype:

@@ -16,10 +16,11 @@ _RANGES: dict[str, Callable[[float], bool]] = {
     "finite and at least 0": lambda x: 0 <= x < math.inf,
     "at least 0 and below 1": lambda x: 0 <= x < 1,
     "above 0": lambda x: x > 0,
+    "a whole number of at least 0": lambda x: x >= 0 and x % 1 == 0,
     "a whole number of at least 1": lambda x: x >= 1 and x % 1 == 0,
     "a whole number from 1 to 127": lambda x: 1 <= x <= 127 and x % 1 == 0,
 }
-FINITE, NOT_NEGATIVE, FRACTION, POSITIVE, COUNT, INT8_COUNT = _RANGES
+FINITE, NOT_NEGATIVE, FRACTION, POSITIVE, WHOLE, COUNT, INT8_COUNT = _RANGES
 
 
 def is_host_integer(x: object) -> bool:

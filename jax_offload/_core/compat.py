@@ -42,6 +42,12 @@ def is_on_host(x: Leaf) -> bool:
     return jax.typeof(x).memory_space == HOST
 
 
+def can_constrain_layout(x: Leaf) -> bool:
+    """Before 0.11, XLA gathers a split array for that."""
+    mesh = jax.typeof(x).sharding.mesh
+    return jax.__version_info__ >= (0, 11) or mesh.size <= 1 or mesh.are_all_axes_manual
+
+
 def is_tracing() -> bool:
     """Whether operations are being recorded into a program, as under jit, and not run."""
     return isinstance(jax.device_put(0), jax.core.Tracer)

@@ -6,7 +6,7 @@ whoever put it there evaluates it.
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 from jax.extend.core import JaxprEqn, Primitive
@@ -18,6 +18,13 @@ from jax_offload._core.types import Arrays, Aval
 
 
 class Operation(abc.ABC):
+    has_state = False  # an optimizer's, so that it is computed only once
+
+    @property
+    def replaced(self) -> Sequence[int | None]:
+        """If it has state: for each result, the operand whose next value it is."""
+        return ()
+
     @property
     @abc.abstractmethod
     def name(self) -> str: ...
@@ -33,7 +40,7 @@ class Operation(abc.ABC):
     def one_slice(self, slicing: Slicing, index: jax.Array, operands: Arrays) -> Arrays: ...
 
     @abc.abstractmethod
-    def fold(self, total: jax.Array, part: jax.Array) -> jax.Array:
+    def fold(self, result: int, total: jax.Array, part: jax.Array) -> jax.Array:
         """Combines two shares of a result to which every slice contributes."""
 
 
@@ -52,9 +59,9 @@ class Equation(Operation):
         return axis_rules.slicings(self.eqn, parts)
 
     def one_slice(self, slicing: Slicing, index: jax.Array, operands: Arrays) -> Arrays:
-        return axis_rules.one_slice(self.eqn, slicing, operands)
+        return axis_rules.one_slice(self.eqn, slicing, operands, index)
 
-    def fold(self, total: jax.Array, part: jax.Array) -> jax.Array:
+    def fold(self, result: int, total: jax.Array, part: jax.Array) -> jax.Array:
         return axis_rules.FOLDS[self.name](total, part)
 
 
@@ -68,5 +75,11 @@ def record(operation: Operation, operands: Sequence[jax.Array], types: Sequence[
     return _operation_p.bind(*operands, operation=operation, types=tuple(types))
 
 
+# For our primitives that are more than an `Equation`.
+OPERATIONS: dict[Primitive, Callable[[JaxprEqn], Operation]] = {
+    _operation_p: lambda eqn: eqn.params["operation"]
+}
+
+
 def operation_of(eqn: JaxprEqn) -> Operation:
-    return eqn.params["operation"] if eqn.primitive is _operation_p else Equation(eqn)
+    return OPERATIONS.get(eqn.primitive, Equation)(eqn)

@@ -62,6 +62,16 @@ def shown_sharding(x: Leaf) -> NamedSharding | None:
     return None if hidden or not mesh.explicit_axes else only_split(sharding)
 
 
+def constrained(x: jax.Array, sharding: object) -> jax.Array:
+    """Split in that way, if that is one over several devices."""
+    if not isinstance(sharding, NamedSharding) or sharding.mesh.size == 1:
+        return x
+    sharding = NamedSharding(sharding.mesh, sharding.spec)
+    if sharding.mesh.explicit_axes:
+        return jax.sharding.reshard(x, sharding)
+    return jax.lax.with_sharding_constraint(x, sharding)
+
+
 def common_mesh(
     paths: Sequence[str], shardings: Sequence[NamedSharding | None]
 ) -> AbstractMesh | None:

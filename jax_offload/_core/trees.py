@@ -1,7 +1,7 @@
 """Trees and lists of arrays: their leaves by name, prefixes, and NNX's boxes."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
@@ -52,13 +52,15 @@ def same_tree(name: str, tree: PyTree, other_name: str, other: PyTree) -> None:
     raise ValueError(f"{name} must be a tree like {other_name}, but {difference}.")
 
 
-def per_leaf(name: str, prefix: PyTree, tree: PyTree) -> list[Leaf]:
+def per_leaf(
+    name: str, prefix: PyTree, tree: PyTree, is_leaf: Callable[[object], bool] = lambda _: False
+) -> list[Leaf]:
     """One value for each leaf of `tree`, from a tree like it or a prefix of one."""
 
     def spread(prefix: PyTree, tree: PyTree) -> list[Leaf]:
         # optax.partition leaves an empty node in place of what belongs to other groups.
         count = len(jax.tree.leaves(tree))
-        if not count or prefix is None or jax.tree_util.all_leaves([prefix]):
+        if not count or prefix is None or is_leaf(prefix) or jax.tree_util.all_leaves([prefix]):
             return [prefix] * count
         structure: TreeDef
         values, structure = jax.tree.flatten(prefix, is_leaf=lambda x: x is not prefix)

@@ -27,12 +27,12 @@ def buckets(
     on_gpu: bool,
     beside_matmuls: bool,
 ) -> list[Bucket]:
-    """Groups small leaves that are close in `leaf_indices`, and whose arrays are in one place."""
+    """Groups small leaves that are close in `leaf_indices`, and alike in their rule and place."""
     groups: list[list[int]] = []
-    growing: dict[tuple[bool, bool], tuple[list[int], int]] = {}
+    growing: dict[tuple[bool, bool, int], tuple[list[int], int]] = {}
     for i in leaf_indices:
         on_host, size = operands.is_offloaded(i), math.prod(spec.leaves[i].layout.local_shape)
-        place = on_host, spec.leaves[i].layout.param_on_host
+        place = on_host, spec.leaves[i].layout.param_on_host, spec.leaves[i].rule
         limit = _SERIAL_BUCKET if on_host else _DEVICE_BUCKET
         # On the CPU, small calls let the updates share one buffer, which stays in the cache.
         if (on_host and beside_matmuls) or not (on_gpu or spec.leaves[i].fused):

@@ -8,19 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_offload._core.abi import Action, Role, Stage, Struct
-from jax_offload._fused.spec import Operands, Output, Pass, StepSpec
+from jax_offload._core.abi import Action, Flag, Role, Stage, Struct
+from jax_offload._fused.spec import Operands, Output, Pass, Scalars, StepSpec
 
 _STEP_SCALARS = Struct(
     "StepScalars",
     *("action", "summed", "key", "unscale", "average", "clip", "rate", "decay", "bound"),
     "rule_words",
 )
-MEASURE = Pass(Stage.MEASURE, Output.NOTHING, reads=(Role.SUM,), writes=())
+MEASURE = Pass(Stage.MEASURE, Output.NOTHING, reads=(Role.SUM,), writes=(), flags=Flag.NONE)
 
 
 class Decision(NamedTuple):
-    scalars: jax.Array  # `StepScalars` of ffi/tile/step.h
+    scalars: Scalars
     applies: jax.Array
     skips: jax.Array
 
@@ -55,22 +55,22 @@ def pack(
     unscale: ArrayLike,
     clip: ArrayLike = 1.0,
     mean_of: jax.Array | None = None,
-) -> jax.Array:
+) -> Scalars:
     """The gradient is the mean of this one and the `summed`, or of `mean_of` if that is given."""
-    hyperparams, seed = operands.hyperparams, spec.offload.seed * 0x9E3779B1 % 2**32
-    return _STEP_SCALARS.pack_u32(
-        dict(
-            action=action,
-            summed=summed,
-            key=operands.progress.count.astype(jnp.uint32) + jnp.uint32(seed),
-            unscale=unscale,
-            average=1 / jnp.asarray(summed + 1 if mean_of is None else mean_of, jnp.float32),
-            clip=clip,
-            rate=hyperparams.rate,
-            decay=hyperparams.decay,
-            bound=hyperparams.bound,
-            rule_words=hyperparams.rule,
+    seed = spec.offload.seed * 0x9E3779B1 % 2**32
+    shared = dict(
+        action=action,
+        summed=summed,
+        key=operands.progress.count.astype(jnp.uint32) + jnp.uint32(seed),
+        unscale=unscale,
+        average=1 / jnp.asarray(summed + 1 if mean_of is None else mean_of, jnp.float32),
+        clip=clip,
+    )
+    return tuple(
+        _STEP_SCALARS.pack_u32(
+            dict(shared, rate=x.rate, decay=x.decay, bound=x.bound, rule_words=x.words)
         )
+        for x in operands.hyperparams.rules
     )
 
 
@@ -94,7 +94,7 @@ def clip_factor(operands: Operands, norm: jax.Array) -> ArrayLike:
 
 
 def decide_by(
-    spec: StepSpec, operands: Operands, measure: Callable[[jax.Array], jax.Array]
+    spec: StepSpec, operands: Operands, measure: Callable[[Scalars], jax.Array]
 ) -> Decision:
     """`measure` takes the scalars for a pass of MEASURE over all leaves, and gives its norm."""
     hyperparams = operands.hyperparams

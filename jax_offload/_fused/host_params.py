@@ -23,7 +23,7 @@ _applying = contextvars.ContextVar("applying", default=False)
 
 def _not_last(path: str) -> ValueError:
     return ValueError(
-        f"{path} is in host memory, so jax_offload's adamw, adam or lamb must be the only link "
+        f"{path} is in host memory, so one of jax_offload's optimizers must be the only link "
         "that touches it or its gradient. Use their max_grad_norm, accumulate and skip_nonfinite "
         "in place of optax's wrappers, and optax.set_to_zero to freeze it. Only "
         "jax_offload.clip_by_layer may come first. Or wrap the step in jax_offload.streamed, which "
@@ -55,10 +55,13 @@ def applying(paths: Sequence[str], params: Sequence[Leaf]) -> Iterator[None]:
         _applying.reset(token)
 
 
-def require_applying(paths: Collection[str], *, gives_final_update: bool) -> None:
+def require_applying(
+    paths: Collection[str], *, gives_final_update: bool, may_be_fused: bool = True
+) -> None:
+    """Unless it `may_be_fused`, a loop must bring each layer, and the update sees no host array."""
     if paths and not gives_final_update:
         raise _not_last(min(paths))
-    if paths and not _applying.get():
+    if paths and not (may_be_fused and _applying.get()):
         raise _not_applied(min(paths))
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_offload._core.abi import Flag, Format, Role
+from jax_offload._core.abi import Flag, Format, Role, Stage
 from jax_offload._core.compat import is_on_host
 from jax_offload._core.types import Arrays
 from jax_offload._fused import shards
@@ -20,6 +20,7 @@ from jax_offload._fused.spec import (
     Operands,
     Output,
     Pass,
+    Scalars,
     StepSpec,
 )
 
@@ -55,6 +56,10 @@ def _result(
     if this.output == Output.UPDATE and leaf.fused:
         return Role.PARAM
     dtype = leaf.update_dtype if this.output == Output.UPDATE else arrays.value.dtype
+    if this.output == Output.FLOAT32_DIRECTION:
+        dtype = np.dtype("float32")
+        if is_on_host(arrays.value):
+            return dtype
     # Overwriting the gradient saves memory. But if it is an argument of the program XLA copies it
     # first, which is felt unless the step waits for PCIe anyway.
     cheap = context.computes_gradients or any(map(is_on_host, arrays.slots))
@@ -65,7 +70,7 @@ def start_pass(
     this: Pass,
     spec: StepSpec,
     leaves: Mapping[int, LeafArrays],
-    step_scalars: jax.Array,
+    step_scalars: Scalars,
     transport: Transport,
     context: LoweringContext,
     *,
@@ -74,15 +79,17 @@ def start_pass(
     counts_step: bool = False,
     after: Sequence[jax.Array] = (),
 ) -> AsyncUpdate:
+    first = next(iter(leaves))
+
     def describe(leaf_index: int, arrays: LeafArrays) -> LeafDescriptor:
         leaf, value = spec.leaves[leaf_index], arrays.value
-        result, is_first = _result(this, leaf, arrays, context), this == spec.passes[0]
-        flags = leaf.flags if is_first else Flag.NONE  # or a weight would decay twice
+        result = _result(this, leaf, arrays, context)
+        flags = leaf.flags & this.flags
         if result is Role.PARAM:
             flags |= Flag.WRITES_PARAM
             for_workers = transport.cpu_share and any(map(is_on_host, arrays.slots))
             if (
-                is_first
+                this.stage == Stage.UPDATE
                 and for_workers
                 and leaf.update_dtype == jnp.float32
                 and not is_on_host(value)
@@ -94,7 +101,7 @@ def start_pass(
         for slot, array in zip(leaf.layout.slots, arrays.slots, strict=True):
             if slot.role in (*this.reads, *this.writes):
                 operands[slot.role] = Operand(array, slot.format, slot.role not in this.reads)
-        if result is not None and (param := arrays.param) is not None:
+        if this.output in (Output.DIRECTION, Output.UPDATE) and (param := arrays.param) is not None:
             operands[Role.PARAM] = Operand(param, Format.of(param.dtype), result is Role.PARAM)
         return LeafDescriptor(
             leaf_index, leaf.position, leaf.base, shards.geometry_of(leaf), flags, operands, result
@@ -104,9 +111,9 @@ def start_pass(
         this.stage,
         [describe(*item) for item in leaves.items()],
         transport,
-        step_scalars=step_scalars,
+        step_scalars=step_scalars[spec.leaves[first].rule],
         leaf_scalars=shards.leaf_scalars(spec, list(leaves), factors, layer),
-        rule=spec.rule,
+        rule=spec.rule_of(first).name,
         counts_step=counts_step,
         after=after,
     )

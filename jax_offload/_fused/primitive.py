@@ -78,7 +78,7 @@ def _batch(flat: Arrays, dims: Dims, *, mapped: int, **params: object) -> Batche
     return results, [0] * len(results)
 
 
-def _refuse_derivative(*_: object, **__: object) -> NoReturn:
+def refuse_derivative(*_: object, **__: object) -> NoReturn:
     raise TypeError(
         "A jax_offload update cannot be differentiated. Use optax for the inner loop of "
         "meta-learning, or put jax.lax.stop_gradient around the update's arguments."
@@ -87,4 +87,4 @@ def _refuse_derivative(*_: object, **__: object) -> NoReturn:
 
 mlir.register_lowering(step_p, _lower)
 batching.primitive_batchers[step_p] = _batch
-ad.primitive_jvps[step_p] = _refuse_derivative
+ad.primitive_jvps[step_p] = refuse_derivative

@@ -11,12 +11,13 @@ from jax.sharding import AbstractMesh
 
 from jax_offload._core.abi import Flag, Role, Stage
 from jax_offload._core.compat import is_on_host
-from jax_offload._core.types import Arrays
+from jax_offload._core.types import Arrays, PyTree
 from jax_offload._state.layout import LeafLayout
 from jax_offload._state.offload import Offload
 from jax_offload._state.state import Progress
 
 Bucket = tuple[int, ...]  # the indices of leaves that share a call
+Scalars = tuple[jax.Array, ...]  # `StepScalars` of ffi/tile/step.h, for each of a step's rules
 
 
 class Output(enum.Enum):
@@ -24,6 +25,7 @@ class Output(enum.Enum):
 
     NOTHING = enum.auto()
     DIRECTION = enum.auto()  # which the next pass takes in the gradient's place
+    FLOAT32_DIRECTION = enum.auto()  # the same, on the device, and with no need of the parameter
     UPDATE = enum.auto()  # or the new parameter, if the leaf is fused
 
 
@@ -38,6 +40,12 @@ class Factors(Protocol):
     ) -> jax.Array: ...
 
 
+class Prepare(Protocol):
+    """Computes in JAX on one leaf's direction. Like `Factors`, equal ones must compare equal."""
+
+    def __call__(self, leaf: "LeafSpec", direction: jax.Array, extra: PyTree) -> jax.Array: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class Pass:
     """One launch of a kernel over the leaves. A rule takes one or more."""
@@ -48,6 +56,21 @@ class Pass:
     writes: Sequence[Role] = tuple(Role)  # and of the rest, that which it updates
     factors: Factors | None = None
     keeps_stats: bool = True  # for the state's norm and checksums
+    flags: Flag = ~Flag.NONE  # those of a leaf's that it heeds: a weight must decay only once
+    prepare: Prepare | None = None
+
+
+class RuleSpec(NamedTuple):
+    name: str
+    passes: tuple[Pass, ...]
+
+
+class Matrix(NamedTuple):
+    """The axes of a leaf that a rule takes for a matrix's."""
+
+    reduction: tuple[int, ...]
+    output: tuple[int, ...]
+    mixed: tuple[int, ...]  # all those along which the rule needs the whole leaf
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,22 +82,32 @@ class LeafSpec:
     update_dtype: np.dtype
     split: tuple[Hashable, ...]  # the mesh axes along which its shards differ
     draws_noise: bool  # which is a function of each element's index in the whole leaf
+    rule: int = 0  # among the step's
+    matrix: Matrix | None = None
     fused: bool = False  # whether its result is the new parameter rather than an update
     sliced: tuple[int, int] | None = None  # an axis, and the extent along it of the layer at hand
 
 
 @dataclasses.dataclass(frozen=True)
 class StepSpec:
-    rule: str
-    passes: tuple[Pass, ...]
+    rules: tuple[RuleSpec, ...]  # which share the clip, the skip and the counters
     leaves: tuple[LeafSpec, ...]
     offload: Offload
     mesh: AbstractMesh | None  # to map over
     axes: tuple[Hashable, ...]  # of that mesh, or of the user's own shard_map
     skip_nonfinite: bool
+    precision: str | None  # of matrix products, where `update` was called
 
     def __repr__(self) -> str:
-        return f"StepSpec({self.rule}, {len(self.leaves)} leaves, {self.offload.mode})"
+        return f"StepSpec({self.rules[0].name}, {len(self.leaves)} leaves, {self.offload.mode})"
+
+    def rule_of(self, leaf_index: int) -> RuleSpec:
+        return self.rules[self.leaves[leaf_index].rule]
+
+    @property
+    def passes(self) -> list[Pass]:
+        """Those of all its rules."""
+        return [x for rule in self.rules for x in rule.passes]
 
     @property
     def leaf_indices(self) -> list[int]:
@@ -95,14 +128,19 @@ class LoweringContext(NamedTuple):
     computes_gradients: bool
 
 
-class Hyperparams(NamedTuple):
-    """Scalars, but for `rule`. None means that the feature is off."""
-
-    rule: jax.Array  # the bits of the rule's struct
-    learning_rate: jax.Array
+class RuleHyperparams(NamedTuple):
+    words: jax.Array  # the bits of the rule's struct
     rate: jax.Array  # what the direction is multiplied by
     decay: jax.Array
     bound: jax.Array
+    extra: PyTree  # for `Prepare`
+
+
+class Hyperparams(NamedTuple):
+    """Scalars, but for `rules`. None means that the feature is off."""
+
+    rules: tuple[RuleHyperparams, ...]
+    learning_rate: jax.Array
     max_grad_norm: jax.Array | None
     accumulate: jax.Array | None
     loss_scale: jax.Array | None

@@ -1,5 +1,6 @@
 """One step on one device's shards: `decide`, `update_leaves` and `finish`."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,14 +12,16 @@ from jax_offload._core.abi import LeafStats, as_floats
 from jax_offload._core.barriers import barrier
 from jax_offload._core.per_device import combine_norms, sum_over
 from jax_offload._fused import buckets, counters, shards
-from jax_offload._fused.decision import MEASURE, Decision, decide_by
+from jax_offload._fused.decision import MEASURE, Condition, Decision, decide_by
 from jax_offload._fused.launch import AsyncUpdate, start_all_before_any_wait, wait
 from jax_offload._fused.passes import LeafArrays, after_pass, arrays_of, start_pass
 from jax_offload._fused.spec import (
     Bucket,
     LoweringContext,
     Operands,
+    Pass,
     Results,
+    Scalars,
     StepSpec,
 )
 from jax_offload._state.state import Progress
@@ -34,7 +37,7 @@ class Updated(NamedTuple):
 def decide(spec: StepSpec, operands: Operands, context: LoweringContext) -> Decision:
     """Whether to skip, accumulate or apply, and by how much to clip."""
 
-    def measure(scalars: jax.Array) -> jax.Array:
+    def measure(scalars: Scalars) -> jax.Array:
         stats = {}
         for bucket in buckets.measured_buckets(spec):
             transport = buckets.transport(spec, operands, bucket)
@@ -59,7 +62,7 @@ def start(
 ) -> AsyncUpdate:
     """The rule's first pass over a bucket. `previous` is that of the bucket before."""
     return start_pass(
-        spec.passes[0],
+        spec.rule_of(bucket[0]).passes[0],
         spec,
         arrays_of(spec, operands, bucket),
         decision.scalars,
@@ -81,38 +84,48 @@ def complete(
     spec: StepSpec,
     operands: Operands,
     context: LoweringContext,
-    scalars: jax.Array,
+    scalars: Scalars,
     started: Mapping[Bucket, AsyncUpdate],
 ) -> dict[Bucket, Updated]:
-    """Waits for each bucket's first pass in turn, and runs the rule's later ones."""
+    """Waits for each bucket's first pass in turn, and runs its rule's later ones."""
     leaves = {bucket: arrays_of(spec, operands, bucket) for bucket in started}
+    passes = {bucket: list(spec.rule_of(bucket[0]).passes) for bucket in started}
     stats: dict[Bucket, jax.Array] = {}  # of the pass before
     kept: dict[Bucket, jax.Array] = {}
-    updates = list(started.values())
-    for number, this in enumerate(spec.passes):
-        if number:
-            updates = [
-                start_pass(
-                    this,
-                    spec,
-                    leaves[bucket],
-                    scalars,
-                    buckets.transport(spec, operands, bucket),
-                    context,
-                    factors=this.factors(spec, operands.hyperparams, bucket, stats[bucket])
-                    if this.factors
-                    else None,
-                )
-                for bucket in started
-            ]
-        for bucket, update in zip(started, _wait_in_turn(updates), strict=True):
-            leaves[bucket], stats[bucket] = (
-                after_pass(leaves[bucket], update),
-                update.on_device.stats,
-            )
-            if this.keeps_stats:  # each pass leaves the others' columns zero
+    hyperparams = operands.hyperparams
+
+    def start_next(bucket: Bucket) -> AsyncUpdate:
+        this = passes[bucket][0]
+        leaves[bucket] = {
+            i: x._replace(value=_prepared(this, spec, operands, scalars, i, x.value))
+            for i, x in leaves[bucket].items()
+        }
+        factors = this.factors(spec, hyperparams, bucket, stats[bucket]) if this.factors else None
+        transport = buckets.transport(spec, operands, bucket)
+        return start_pass(this, spec, leaves[bucket], scalars, transport, context, factors=factors)
+
+    while started:
+        for bucket, update in zip(started, _wait_in_turn([*started.values()]), strict=True):
+            leaves[bucket] = after_pass(leaves[bucket], update)
+            stats[bucket] = update.on_device.stats
+            if passes[bucket].pop(0).keeps_stats:  # each pass leaves the others' columns zero
                 kept[bucket] = kept[bucket] | stats[bucket] if bucket in kept else stats[bucket]
-    return {bucket: Updated(leaves[bucket], kept.get(bucket)) for bucket in started}
+        started = {bucket: start_next(bucket) for bucket in started if passes[bucket]}
+    return {bucket: Updated(leaves[bucket], kept.get(bucket)) for bucket in leaves}
+
+
+def _prepared(
+    this: Pass, spec: StepSpec, operands: Operands, scalars: Scalars, i: int, value: jax.Array
+) -> jax.Array:
+    """In a call that takes no step, there is no direction, and the next pass reads none."""
+    if this.prepare is None:
+        return value
+    leaf, hyperparams = spec.leaves[i], operands.hyperparams
+    prepare = functools.partial(this.prepare, leaf, extra=hyperparams.rules[leaf.rule].extra)
+    with jax.default_matmul_precision(spec.precision):
+        if hyperparams.accumulate is None:
+            return prepare(value)
+        return jax.lax.cond(Condition.APPLIES.holds(scalars[0]), prepare, lambda x: x, value)
 
 
 def _wait_in_turn(updates: Sequence[AsyncUpdate]) -> list[AsyncUpdate]:

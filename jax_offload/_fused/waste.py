@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax.interpreters import mlir
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+from jaxlib.mlir import ir
 
 from jax_offload._core import program
 from jax_offload._core.compat import HOST
-from jax_offload._core.types import Aval
+from jax_offload._core.custom_call import platform_in
+from jax_offload._core.types import Aval, Lowered
 from jax_offload._core.warnings import warn
 from jax_offload._fused.spec import StepSpec
 
@@ -28,6 +32,10 @@ class Placement(NamedTuple):
             any(leaf.layout.param_on_host for leaf in spec.leaves),
         )
 
+    def attach(self, x: jax.Array) -> jax.Array:
+        """The same array. The program that computes it warns when it is lowered for a GPU."""
+        return _placement_p.bind(x, placement=self)
+
     def warn_of_waste(self, ctx: mlir.LoweringRuleContext) -> None:
         if self.misplaced:
             return warn(
@@ -46,3 +54,15 @@ class Placement(NamedTuple):
                 "call, which is several times slower and doubles host memory. Donate it: "
                 "donate_argnums in jax.jit and nnx.jit, donate='all' in eqx.filter_jit."
             )
+
+
+def _lower(ctx: mlir.LoweringRuleContext, x: ir.Value, *, placement: Placement) -> Lowered:
+    if platform_in(ctx) == "cuda":
+        placement.warn_of_waste(ctx)
+    return [x]
+
+
+_placement_p = Primitive("jax_offload_placement")
+_placement_p.def_abstract_eval(lambda x, placement: x)
+mlir.register_lowering(_placement_p, _lower, cacheable=False)
+batching.defvectorized(_placement_p)

@@ -86,8 +86,17 @@ class Prefetch(Mover):
     parts: int | None = None  # see `Transfer`
 
     @classmethod
-    def of(cls, stacks: Arrays, axes: Axes, order: Order, parts: int | None = None) -> "Prefetch":
-        first = copy_start(Direction.TO_DEVICE, order.first, stacks, axes=axes, parts=parts)
+    def of(
+        cls,
+        stacks: Arrays,
+        axes: Axes,
+        order: Order,
+        parts: int | None = None,
+        after: jax.Array | None = None,
+    ) -> "Prefetch":
+        first = copy_start(
+            Direction.TO_DEVICE, order.first, stacks, after=after, axes=axes, parts=parts
+        )
         return cls(stacks, axes, copy_done(first), parts)
 
     def initial(self, order: Order) -> Arrays:

@@ -299,8 +299,8 @@ def _xla_fetch(
     stacks: Sequence[jax.Array], index: jax.Array, axes: Axes, parts: int | None
 ) -> Arrays:
     def fetch(stack: jax.Array, axis: int | None) -> jax.Array:
-        if axis is None:
-            return stack
+        if axis is None:  # XLA would start every whole copy at once
+            return barrier((stack, index))[0]
         layer = jax.lax.dynamic_slice_in_dim(stack, *_first_of(stack, index, axis, parts), axis)
         return layer if parts else layer.squeeze(axis)
 

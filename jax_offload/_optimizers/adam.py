@@ -18,6 +18,20 @@ _ADAM, _AMSGRAD = Struct("adam", *_FIELDS), Struct("amsgrad", *_FIELDS)
 _MOMENTS = (Moment("mu", signed=True), Moment("nu", signed=False), Moment("nu_max", signed=False))
 
 
+def _correction(decay: ArrayLike, t: jax.Array) -> jax.Array:
+    return 1 / (1 - jnp.float32(decay) ** t)
+
+
+def first_moment_fields(b1: ArrayLike, nesterov: bool, count: jax.Array) -> dict[str, ArrayLike]:
+    """The direction's numerator is `m_weight * m + g_weight * g`."""
+    t = optax.safe_increment(count)
+    fields = dict(b1=b1, m_gain=1 - b1, m_weight=_correction(b1, t), g_weight=0.0)
+    if not nesterov:
+        return fields
+    m_weight = b1 * _correction(b1, optax.safe_increment(t))
+    return dict(fields, m_weight=m_weight, g_weight=(1 - b1) * fields["m_weight"])
+
+
 def adam_rule(
     b1: ArrayLike,
     b2: ArrayLike,
@@ -35,26 +49,17 @@ def adam_rule(
     checks.hyperparameter("eps_root", eps_root, checks.NOT_NEGATIVE)
     nesterov, amsgrad = checks.flag("nesterov", nesterov), checks.flag("amsgrad", amsgrad)
 
-    def correction(decay: ArrayLike, t: jax.Array) -> ArrayLike:
-        return 1 / (1 - jnp.float32(decay) ** t) if bias_correction else 1.0
-
     def fields(count: jax.Array) -> dict[str, jax.Array]:
-        t = optax.safe_increment(count)
-        m_weight = correction(b1, t)
-        g_weight: ArrayLike = 0.0
-        if nesterov:
-            m_weight, g_weight = b1 * correction(b1, optax.safe_increment(t)), (1 - b1) * m_weight
         values = dict(
-            b1=b1,
-            m_gain=1 - b1 if grad_averaging else 1.0,
+            first_moment_fields(b1, nesterov, count),
             b2=b2,
             v_gain=1 - b2,
-            m_weight=m_weight,
-            g_weight=g_weight,
-            v_weight=correction(b2, t),
+            v_weight=_correction(b2, optax.safe_increment(count)),
             eps=eps,
             eps_root=eps_root,
         )
+        values |= {} if bias_correction else dict(m_weight=1.0, v_weight=1.0)
+        values |= {} if grad_averaging else dict(m_gain=1.0)
         return {name: jnp.float32(value) for name, value in values.items()}
 
     def bound(count: jax.Array) -> jax.Array:

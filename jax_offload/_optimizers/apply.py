@@ -19,6 +19,7 @@ from jax_offload._core.warnings import warn
 from jax_offload._fused import host_params
 from jax_offload._fused.primitive import step_p
 from jax_offload._optimizers import clip
+from jax_offload._state.offloaded_state import OffloadedState
 from jax_offload._streamed.arguments import trace
 from jax_offload._streamed.rewrite import Rewriter
 
@@ -123,18 +124,24 @@ def take_fused(node: Node, operands: Arrays, leaves: dict[int, int]) -> Arrays:
     return rebind(node.eqn, operands, spec=node.eqn.params["spec"].fusing(set(leaves)))
 
 
-def _is_of_a_clip(state: optax.OptState) -> bool:
-    return isinstance(state, clip.ClipByLayerState)
+def _is_plain_jax(state: optax.OptState) -> bool:
+    return isinstance(state, clip.ClipByLayerState | OffloadedState)
 
 
-def _clip_and_update_by_layer(
+def needs_a_loop(state: optax.OptState, params: optax.Params) -> bool:
+    """Whether host weights meet a transformation that computes in JAX."""
+    on_host = any(isinstance(x, jax.Array) and is_on_host(x) for x in jax.tree.leaves(params))
+    return on_host and any(map(_is_plain_jax, jax.tree.leaves(state, _is_plain_jax)))
+
+
+def _update_by_layer(
     tx: optax.GradientTransformation,
     grads: optax.Updates,
     state: optax.OptState,
     params: optax.Params,
     extra: Mapping[str, object],
 ) -> tuple[optax.Params, optax.OptState]:
-    """The clip is plain JAX, so a loop brings each layer of the host's gradients to it."""
+    """A loop brings each layer of the host's arrays to what is computed in JAX."""
 
     def update(params: optax.Params, grads: optax.Updates, state: optax.OptState) -> PyTree:
         update = trace_update(tx, grads, state, params, extra)
@@ -180,7 +187,10 @@ def apply_gradients(
         # Eagerly nothing is donated, so there is no pass to save, and arrays show their shardings.
         updates, state = optax.with_extra_args_support(tx).update(grads, state, params, **extra)
         return optax.apply_updates(params, updates), state
-    if on_host and any(map(_is_of_a_clip, jax.tree.leaves(state, _is_of_a_clip))):
-        return _clip_and_update_by_layer(tx, grads, state, params, extra)
+    if needs_a_loop(state, params):
+        return _update_by_layer(tx, grads, state, params, extra)
     update = trace_update(tx, grads, state, params, extra)
+    specs = (node.eqn.params["spec"] for node in update.final)
+    if any(x.matrix and x.layout.param_on_host for spec in specs for x in spec.leaves):
+        return _update_by_layer(tx, grads, state, params, extra)  # or Muon's directions exist whole
     return update.structure.unflatten(update.run(take_fused))

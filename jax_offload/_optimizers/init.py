@@ -21,7 +21,13 @@ from jax_offload._state.layout import LeafLayout, host_params_among, lay_out
 from jax_offload._state.offload import Offload
 from jax_offload._state.state import OffloadState, initial_progress, is_ours
 
-_SMALLER = [("bfloat16", "float32"), ("bfloat16", "bfloat16"), ("int8", "bfloat16"), ("int8", None)]
+_SMALLER = [
+    ("bfloat16", "float32"),
+    ("bfloat16", "bfloat16"),
+    ("int8", "bfloat16"),
+    ("int8", "int8"),
+    ("int8", None),
+]
 
 
 def state_arrays(
@@ -56,11 +62,11 @@ def init(config: OptimizerConfig, params: optax.Params) -> optax.OptState:
     halves = [jax.typeof(leaf).dtype.itemsize == 2 for leaf in leaves]
     shown = [one or shown_sharding(p) for one, p in zip(given, leaves, strict=True)]
     params_on_host = host_params_among(paths, leaves, shown)
+    assigned = config.assign(unboxed(params))
 
     def lay_out_for(offload: Offload) -> tuple[list[LeafLayout], AnyMesh | None]:
-        return lay_out(
-            paths, shapes, halves, shown, config.storage(offload), offload, params_on_host
-        )
+        storages = [config.storage(offload, rule) for rule, _ in assigned]
+        return lay_out(paths, shapes, halves, shown, storages, offload, params_on_host)
 
     layouts, mesh = lay_out_for(config.settings)
 

@@ -33,7 +33,7 @@ class _TrustRatios:
             for column in (LeafStats.DIRECTION_NORM, LeafStats.WEIGHT_NORM)
         )
         decays = [bool(spec.leaves[i].flags & (Flag.WEIGHT_DECAY | Flag.L2)) for i in bucket]
-        adapts = self.always_adapt | (jnp.array(decays) & (hyperparams.decay != 0))
+        adapts = self.always_adapt | (jnp.array(decays) & (hyperparams.rules[0].decay != 0))
         return jnp.where(adapts & (u_norm != 0) & (p_norm != 0), p_norm / u_norm, 1)
 
 
@@ -85,7 +85,7 @@ def lamb(
     ratios = _TrustRatios(checks.flag("always_adapt", always_adapt))
     passes = (
         Pass(Stage.DIRECTION, Output.DIRECTION, reads=(Role.REMAINDER,)),
-        Pass(Stage.FINISH, writes=(Role.REMAINDER,), factors=ratios),
+        Pass(Stage.FINISH, writes=(Role.REMAINDER,), factors=ratios, flags=Flag.NONE),
     )
     return optimizer(
         OptimizerConfig(

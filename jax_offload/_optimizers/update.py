@@ -11,13 +11,13 @@ import optax
 
 from jax_offload._core import checks, sharding, trees
 from jax_offload._core.abi import Flag
-from jax_offload._core.compat import varying_axes
+from jax_offload._core.compat import CONFIG, varying_axes
 from jax_offload._core.trees import unboxed
 from jax_offload._core.types import Leaf, PyTree, TreeDef
 from jax_offload._core.warnings import warn
 from jax_offload._fused import host_params
 from jax_offload._fused.primitive import take_step
-from jax_offload._fused.spec import LeafSpec, Operands, StepSpec
+from jax_offload._fused.spec import LeafSpec, Operands, RuleSpec, StepSpec
 from jax_offload._optimizers.config import OptimizerConfig
 from jax_offload._optimizers.init import init, state_arrays
 from jax_offload._state.layout import LeafLayout, host_params_among, lay_out
@@ -62,7 +62,8 @@ def update(
             sharding.given_shardings(config.sharding, updates), likes, strict=True
         )
     ]
-    storage = config.storage()
+    assigned = config.assign(updates)
+    storages = [config.storage(rule=rule) for rule, _ in assigned]
     names = ["params" + path.removeprefix("grads") for path in paths]
     params_on_host = host_params_among(names, weights, shardings)
     host_params.require_applying(
@@ -73,40 +74,45 @@ def update(
         for grad, name in zip(grads, names, strict=True)
     ]
     layouts, mesh = lay_out(
-        names, shapes, halves, shardings, storage, config.settings, params_on_host
+        names, shapes, halves, shardings, storages, config.settings, params_on_host
     )
     slots = [_match(layout, leaf) for layout, leaf in zip(layouts, stored, strict=True)]
 
     bare = config.learning_rate is None
     decay_flag = Flag.WEIGHT_DECAY if config.decoupled else Flag.L2
-    decays = config.decays(updates)
-    has_decay = not (isinstance(config.decay, int | float) and config.decay == 0)
+    decays = config.decays(updates, [rule for rule, _ in assigned])
     bases = itertools.accumulate((layout.size for layout in layouts), initial=0)
     leaves = []
     for i, (layout, base) in enumerate(zip(layouts, bases, strict=False)):
-        compact, dtype = storage.is_compact(layout.shape), _update_dtype(grads[i], weights[i], bare)
+        compact, dtype = (
+            storages[i].is_compact(layout.shape),
+            _update_dtype(grads[i], weights[i], bare),
+        )
         rounds = dtype.itemsize == 2 and config.settings.remainder != "float32"
+        rounds |= storages[i].sums == "bfloat16"
         leaves.append(
             LeafSpec(
                 layout,
                 i,
                 base,
-                flags=(decay_flag if decays[i] and has_decay else Flag.NONE)
+                flags=(decay_flag if decays[i] else Flag.NONE)
                 | (Flag.COMPACT if compact else Flag.NONE),
                 update_dtype=dtype,
                 split=sharding.split_axes(layout.spec) or _in_mesh_order(varying_axes(likes[i])),
                 draws_noise=rounds or compact or config.rule.draws_noise,
+                rule=assigned[i][0],
+                matrix=assigned[i][1],
             )
         )
     varying = _in_mesh_order({axis for leaf in leaves for axis in leaf.split})
     spec = StepSpec(
-        config.rule.struct.name,
-        config.rule.passes,
+        tuple(RuleSpec(x.rule.struct.name, x.rule.passes) for x in config.of_each_rule),
         tuple(leaves),
         config.settings,
         mesh,
         axes=varying if mesh is None else mesh.axis_names,
         skip_nonfinite=config.skip_nonfinite,
+        precision=CONFIG.jax_default_matmul_precision,
     )
     progress = with_dtypes_of(initial_progress(), state.progress)
     hyperparams = config.hyperparams(progress.count, **extra)

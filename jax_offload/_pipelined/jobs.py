@@ -79,7 +79,8 @@ def jobs_of(
         for i in sorted(spec.leaf_indices, key=lambda i: first_use[one.params[i]]):
             layout = spec.leaves[i].layout
             # A later pass needs the whole leaf, and a slice is copied within the device.
-            sliced = operands.is_offloaded(i) and len(spec.passes) == 1 and not layout.param_on_host
+            sliced = operands.is_offloaded(i) and not layout.param_on_host
+            sliced &= len(spec.rule_of(i).passes) == 1
             sliced &= layout.local_shape[:1] == layout.shape[:1]  # each device has every layer
             stacks.setdefault(scans.get(one.params[i]) if sliced else None, []).append(i)
         for scan, alike in stacks.items():

@@ -13,7 +13,7 @@ import optax
 from jax_offload._core.checks import is_host_integer
 from jax_offload._core.compat import is_on_host
 from jax_offload._core.types import Leaf, PyTree
-from jax_offload._optimizers.apply import apply_gradients, trace_update
+from jax_offload._optimizers.apply import apply_gradients, needs_a_loop, trace_update
 from jax_offload._pipelined.schedule import update_under_gradient
 from jax_offload._state.state import HoldsState
 
@@ -111,6 +111,9 @@ class _Step:
             extra: dict[str, PyTree],
             args: PyTree,
         ) -> tuple[optax.Params, optax.OptState, optax.Updates, PyTree]:
+            if needs_a_loop(state, params):  # which leaves no step of ours to put off
+                params, state = _apply(tx, params, state, grads, extra)
+                return params, state, *first_step(params, args)
             update = trace_update(tx, grads, state, params, _unpack(extra))
             params, state, (out, grads) = update_under_gradient(update, grad_fn, params, args)
             return params, state, grads, out

@@ -9,6 +9,7 @@ from jax_offload._core.dataflow import Dataflow, Value
 from jax_offload._core.sharding import only_split
 from jax_offload._memory import placement
 from jax_offload._state import allocate
+from jax_offload._state.offloaded_state import mirrored
 
 
 def abstract_state(tx: optax.GradientTransformation, params: optax.Params) -> optax.OptState:
@@ -31,6 +32,7 @@ def abstract_state(tx: optax.GradientTransformation, params: optax.Params) -> op
     device_shardings = placement.device_shardings_of(leaves, [None] * len(leaves), mesh)
 
     shardings = dict(zip(flow.arguments, device_shardings, strict=True))
+    mesh_of_all = mesh or placement.mesh_among(device_shardings)
     for node in flow.nodes:
         if node.eqn.primitive is allocate.slots_p:
             given, layout = node.eqn.params["given"], node.eqn.params["layout"]
@@ -39,6 +41,10 @@ def abstract_state(tx: optax.GradientTransformation, params: optax.Params) -> op
             )
             sharding = placement.in_memory(only_split(own), layout.offloaded)
             shardings.update(dict.fromkeys(node.outputs, sharding))
+        elif node.name in ("sharding_constraint", "reshard") and node.outputs[0].aval.ndim:
+            target = node.eqn.params.get("sharding") or node.eqn.params["dst_sharding"]
+            if isinstance(target, jax.NamedSharding) and mesh_of_all:
+                shardings[node.outputs[0]] = jax.NamedSharding(mesh_of_all, target.spec)
         elif node.name == "device_put":
             pairs = zip(node.inputs, node.outputs, strict=True)
             shardings.update({y: shardings[x] for x, y in pairs if x in shardings})
@@ -47,14 +53,8 @@ def abstract_state(tx: optax.GradientTransformation, params: optax.Params) -> op
     def place(path: str, shape: jax.ShapeDtypeStruct, x: Value) -> jax.ShapeDtypeStruct:
         sharding = shardings.get(x)
         if sharding is None:  # another optimizer's array, which mirrors a parameter or nothing
-            alike = (
-                device_sharding
-                for suffix, leaf, device_sharding in zip(
-                    paths, leaves, device_shardings, strict=True
-                )
-                if shape.ndim and path.endswith(suffix) and leaf.shape == shape.shape
-            )
-            sharding = next(alike, everywhere)
+            i = mirrored(path, shape.shape, paths, leaves)
+            sharding = everywhere if i is None else device_shardings[i]
         if sharding.num_devices < everywhere.num_devices:
             sharding = everywhere
         if x.aval.memory_space == HOST:

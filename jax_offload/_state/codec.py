@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_offload._core.compat import as_numpy
 from jax_offload._core.types import Leaf
+from jax_offload._state import rounding
 from jax_offload._state.formats import GROUP, SIGNED
 
 _FLOATS = ("float32", "bfloat16", "float16")
@@ -29,7 +31,16 @@ def _spread(scales: np.ndarray, width: int) -> np.ndarray:
     return np.repeat(scales, GROUP, axis=-1)[..., :width]
 
 
-def decode(quantity: str, arrays: Mapping[str, Leaf]) -> np.ndarray | None:
+def _values_of(param: Leaf) -> np.ndarray:
+    if not isinstance(param, jax.Array | np.ndarray) or param.dtype.itemsize != 2:
+        raise TypeError(
+            "An int8 remainder counts in units of its weight's spacing, so convert_state needs the "
+            "values of the half-precision parameters that it belongs to, not only their shapes."
+        )
+    return as_numpy(param)
+
+
+def decode(quantity: str, arrays: Mapping[str, Leaf], param: Leaf) -> np.ndarray | None:
     """From one leaf's arrays, by name. None if the leaf does not keep that quantity."""
     if quantity in arrays:  # optax's
         return np.asarray(as_numpy(arrays[quantity]), np.float32)
@@ -38,17 +49,22 @@ def decode(quantity: str, arrays: Mapping[str, Leaf]) -> np.ndarray | None:
             return as_numpy(bits).view(jnp.dtype(label)).astype(np.float32)
     if (bits := arrays.get(f"{quantity}_int8")) is None:
         return None
+    if quantity == "remainder":
+        return rounding.decode_remainder(as_numpy(bits), "int8", _values_of(param))
     codes = as_numpy(bits).view(np.int8 if SIGNED[quantity] else np.uint8).astype(np.int16)
     scales = as_numpy(arrays[f"{quantity}_int8_scales"]).view(np.float32)
     return np.copysign(_levels(quantity)[abs(codes)], codes) * _spread(scales, codes.shape[-1])
 
 
-def encode(name: str, values: np.ndarray) -> dict[str, np.ndarray]:
+def encode(name: str, values: np.ndarray, param: Leaf) -> dict[str, np.ndarray]:
     """The slot `name`, and its scales if it has any. Rounds to nearest."""
     quantity, _, label = name.rpartition("_")
     if label in _FLOATS:
-        stored = values.astype(jnp.dtype(label))
-        return {name: stored.view(f"uint{8 * stored.itemsize}")}
+        return {name: rounding.to_bits(values, label)}
+    if quantity == "remainder":
+        weight = _values_of(param).astype(np.float32)
+        with np.errstate(over="ignore"):  # it saturates
+            return {name: rounding.encode_remainder(values, label, weight, param.dtype)}
     width, levels = values.shape[-1], _levels(quantity)
     scales = np.maximum.reduceat(abs(values), np.arange(0, width, GROUP), axis=-1)
     scales = np.minimum(scales, np.finfo(np.float32).max)

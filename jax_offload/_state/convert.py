@@ -2,21 +2,28 @@
 
 import collections
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 import optax
 
-from jax_offload._core.compat import is_on_host, plain_sharding
 from jax_offload._core.sharding import addressable_bytes
 from jax_offload._core.trees import named_leaves, structure_of, unboxed
 from jax_offload._core.types import Leaf, PyTree
 from jax_offload._core.warnings import warn
 from jax_offload._memory import capacity, placement
-from jax_offload._memory.pinned import await_frees, place
-from jax_offload._state import codec
+from jax_offload._memory.pinned import await_frees
 from jax_offload._state.abstract import abstract_state
+from jax_offload._state.convert_arrays import convert_leaf, put
+from jax_offload._state.offloaded_state import (
+    OffloadedState,
+    find_offloaded,
+    is_offloaded,
+    is_stored,
+    unwrapped,
+)
 from jax_offload._state.optax_states import (
     Key,
     count_in,
@@ -27,136 +34,133 @@ from jax_offload._state.optax_states import (
 )
 from jax_offload._state.state import HoldsState, OffloadState, Progress, initial_progress, is_ours
 
+Leaves = dict[str, dict[str, Leaf]]  # each parameter's arrays by name
+
+
+def _by_parameter(trees: dict[str, PyTree], *, are_bits: bool) -> Leaves:
+    """A stored array gets the name that its format has in our own states."""
+    leaves: Leaves = collections.defaultdict(dict)
+    for name, tree in trees.items():
+        for keys, array in jax.tree.leaves_with_path(tree, is_stored):
+            path = _path(keys)
+            if are_bits and array.dtype.kind != "u":
+                raise TypeError(
+                    f"The state's {name} for {path} is {array.dtype}, but it must hold bit "
+                    "patterns in an unsigned type. To edit moments, convert the untouched "
+                    "state to optax's, edit that, and convert it back."
+                )
+            leaves[path] |= (
+                {f"{name}_{array.label}": array.bits} if is_stored(array) else {name: array}
+            )
+    return dict(leaves)
+
+
+def _by_name(trees: dict[str, PyTree], leaves: Leaves) -> dict[str, PyTree]:
+    """The reverse, with the structure of these trees."""
+
+    def find(name: str, keys: jax.tree_util.KeyPath, like: Leaf) -> Leaf:
+        arrays = leaves[_path(keys)]
+        return like.with_bits(arrays[f"{name}_{like.label}"]) if is_stored(like) else arrays[name]
+
+    def gather(name: str, tree: PyTree) -> PyTree:
+        found = jax.tree.map_with_path(
+            functools.partial(find, name), unboxed(tree), is_leaf=is_stored
+        )
+        return structure_of(tree).unflatten(jax.tree.leaves(found))  # in NNX's boxes again
+
+    return {name: gather(name, tree) for name, tree in trees.items()}
+
+
+def _path(keys: jax.tree_util.KeyPath) -> str:
+    return "params" + jax.tree_util.keystr(keys)
+
+
+def _moment_trees(node: optax.OptState) -> dict[str, PyTree]:
+    return (
+        node.arrays if is_ours(node) else {k: x for k, x in node._asdict().items() if k != "count"}
+    )
+
+
+def _named(arrays: dict[str, Leaf], start: str) -> dict[str, Leaf]:
+    return {name: x for name, x in arrays.items() if name.startswith(start)}
+
 
 @dataclasses.dataclass
 class _Moments:
-    """Ours or optax's Adam state, as each parameter's arrays by name."""
+    """Our state, or optax's of Adam, Lion or Muon."""
 
     progress: Progress
-    leaves: dict[str, dict[str, Leaf]]
+    leaves: Leaves
 
     @classmethod
     def of(cls, node: optax.OptState) -> "_Moments":
-        if is_ours(node):
-            progress, trees = node
-        else:
-            trees = node._asdict()
-            progress = initial_progress()._replace(count=trees.pop("count"))
-        leaves = collections.defaultdict(dict)  # type: ignore[var-annotated]
-        for name, tree in trees.items():
-            for path, array in zip(*named_leaves("params", tree)[:2], strict=True):
-                if is_ours(node) and array.dtype.kind != "u":
-                    raise TypeError(
-                        f"The state's {name} for {path} is {array.dtype}, but it must hold bit "
-                        "patterns in an unsigned type. To edit moments, convert the untouched "
-                        "state to optax's, edit that, and convert it back."
-                    )
-                leaves[path][name] = array
-        return cls(progress, dict(leaves))
+        progress = node.progress if is_ours(node) else initial_progress()._replace(count=node.count)
+        return cls(progress, _by_parameter(unboxed(_moment_trees(node)), are_bits=is_ours(node)))
+
+    def has_like(self, path: str, targets: dict[str, Leaf]) -> bool:
+        """A rule with a second moment cannot go on from one without, nor the reverse."""
+        if path not in self.leaves:
+            return False
+        return bool(_named(self.leaves[path], "nu")) == bool(_named(targets, "nu"))
 
 
-def _put(value: Leaf, target: jax.ShapeDtypeStruct, what: str) -> jax.Array:
-    if np.shape(value) != target.shape:
-        raise ValueError(f"{what} has shape {np.shape(value)} in the state, not {target.shape}.")
-    if jax.dtypes.issubdtype(target.dtype, jax.dtypes.prng_key):
-        return jax.device_put(value, target.sharding, may_alias=False)
-    sharding = plain_sharding(target.sharding)
-    # One count may go to several places, and a buffer cannot be donated twice.
-    if isinstance(value, jax.Array) and value.dtype == target.dtype and value.ndim:
-        placed = value.sharding.is_equivalent_to(sharding, value.ndim)
-        if placed and placement.has_type_of(value, sharding):
-            return value if is_on_host(value) else jax.device_put(value, sharding)
-        if sharding.memory_kind != "pinned_host" and not value.is_fully_addressable:
-            return jax.device_put(value, sharding)
-    return place(value, sharding, target.dtype)
-
-
-class _Shard(NamedTuple):
-    index: Any
-    data: np.ndarray
-
-
-class _LocalParts(NamedTuple):
-    """This process's shards of an array that spans several."""
-
-    shape: tuple[int, ...]
-    addressable_shards: list[_Shard]
-
-
-def _recode(name: str, source: dict[str, Leaf], targets: dict[str, Leaf]) -> dict[str, Leaf]:
-    """The array `name`, and its scales if it has any, from another format."""
-    quantity = codec.quantity_of(name) if targets[name].dtype.kind == "u" else name
-    if (floats := codec.decode(quantity, source)) is None:
-        # A remainder, a sum or a running maximum that was not kept before.
-        return {key: np.zeros(like.shape, like.dtype) for key, like in targets.items()}
-    return {name: floats} if name == quantity else codec.encode(name, floats)
-
-
-def _recode_by_shard(
-    name: str, source: dict[str, Leaf], targets: dict[str, Leaf]
-) -> dict[str, Leaf]:
-    parts = {key: _LocalParts(like.shape, []) for key, like in targets.items()}
-    local = {
-        key: like.update(shape=like.sharding.shard_shape(like.shape), sharding=None)
-        for key, like in targets.items()
-    }
-    for device in targets[name].sharding.addressable_devices:
-        own = {
-            key: next(shard.data for shard in x.addressable_shards if shard.device == device)
-            for key, x in source.items()
+class _Conversion:
+    def __init__(self, state: optax.OptState, params: optax.Params) -> None:
+        self.sources = [_Moments.of(node) for _, node in parts_of(state)[0]]
+        # Optimizers without moments have only their counters to carry over, in order.
+        self.momentless = [source for source in self.sources if not source.leaves]
+        self.params = dict(zip(*named_leaves("params", params)[:2], strict=True))
+        masters = [_by_parameter(x.arrays, are_bits=True) for x in find_offloaded(state)]
+        self.remainders = {
+            path: _named(arrays, "remainder")
+            for leaves in (*(x.leaves for x in self.sources), *masters)
+            for path, arrays in leaves.items()
+            if _named(arrays, "remainder")
         }
-        for key, data in _recode(name, own, local).items():
-            index = targets[key].sharding.devices_indices_map(targets[key].shape)[device]
-            parts[key].addressable_shards.append(_Shard(index, data))
-    return parts
+        self.has_moments, self.took_moments = len(self.momentless) < len(self.sources), False
 
+    def leaf(self, path: str, source: dict[str, Leaf], targets: dict[str, Leaf]) -> dict[str, Leaf]:
+        if not _named(source, "remainder") and _named(targets, "remainder"):
+            source = source | self.remainders.pop(path, {})
+        return convert_leaf(path, source, targets, self.params.get(path))
 
-def _convert_leaf(path: str, source: dict[str, Leaf], targets: dict[str, Leaf]) -> dict[str, Leaf]:
-    spanning = [x for x in source.values() if not getattr(x, "is_fully_addressable", True)]
-    device_sharding = next(iter(targets.values())).sharding.with_memory_kind("device")
-    if not all(
-        x.sharding.with_memory_kind("device").is_equivalent_to(device_sharding, x.ndim)
-        for x in spanning
-    ):
-        raise ValueError(
-            f"The state of {path} spans several processes, and `tx` splits it in another way. Save "
-            "it, and restore it with the new shardings first."
+    def node(self, _: str, node: optax.OptState) -> optax.OptState:
+        """Takes the leaves that `node` needs out of the sources."""
+        wanted, donors, leaves = _Moments.of(node).leaves, [], {}
+        for path, targets in wanted.items():
+            donor = next((x for x in self.sources if x.has_like(path, targets)), None)
+            if donor is None and isinstance(node, optax.ScaleByLionState):
+                leaves[path] = self.leaf(path, {}, targets)  # as any other of optax's would begin
+                continue
+            if donor is None:
+                kind = "Adam moments" if _named(targets, "nu") else "momentum of Lion or Muon"
+                raise ValueError(f"The state has no {kind} for {path}, which `tx` needs.")
+            if int(donor.progress.summed) and not _named(targets, "sum"):
+                raise mid_accumulation()
+            donors.append(donor)
+            leaves[path] = self.leaf(path, donor.leaves.pop(path), targets)
+        if len({(int(d.progress.count), int(d.progress.summed)) for d in donors}) > 1:
+            raise ValueError(
+                "`tx` merges groups of parameters that have taken different step counts."
+            )
+        self.took_moments |= bool(donors)
+        if not wanted:
+            donors = [self.momentless.pop(0)] if self.momentless else self.sources
+        progress = donors[0].progress if donors else initial_progress()
+        trees = _by_name(_moment_trees(node), leaves)
+        if is_ours(node):
+            counters = jax.tree.map(
+                lambda x, like: put(x, like, "A counter"), progress, node.progress
+            )
+            return OffloadState(counters, trees)
+        return type(node)(count=put(progress.count, node.count, "The count"), **trees)
+
+    def wrapped(self, like: OffloadedState, inner: optax.OptState, count: int) -> OffloadedState:
+        wanted = _by_parameter(like.arrays, are_bits=True)
+        leaves = {path: self.leaf(path, {}, targets) for path, targets in wanted.items()}
+        return OffloadedState(
+            put(count, like.count, "The count"), inner, _by_name(like.arrays, leaves)
         )
-    converted = {}
-    for name in targets:
-        if not name.endswith("_scales"):
-            recode = _recode_by_shard if spanning else _recode
-            values = source if name in source else recode(name, source, targets)
-            for key in sorted(targets.keys() & {name, f"{name}_scales"}):
-                converted[key] = _put(values[key], targets[key], path)
-    return converted
-
-
-def _convert_node(node: optax.OptState, sources: list[_Moments]) -> optax.OptState:
-    """Takes the leaves that `node` needs out of `sources`."""
-    wanted = _Moments.of(node).leaves
-    donors, leaves = [], {}
-    for path, targets in wanted.items():
-        donor = next((source for source in sources if path in source.leaves), None)
-        if donor is None:
-            raise ValueError(f"The state has no Adam moments for {path}, which `tx` needs.")
-        if int(donor.progress.summed) and "sum_float32" not in targets:
-            raise mid_accumulation()
-        donors.append(donor)
-        leaves[path] = _convert_leaf(path, donor.leaves.pop(path), targets)
-    if len({(int(d.progress.count), int(d.progress.summed)) for d in donors}) > 1:
-        raise ValueError("`tx` merges groups of parameters that have taken different step counts.")
-
-    def gather(name: str, tree: PyTree) -> PyTree:
-        paths, _, structure = named_leaves("params", tree)
-        return structure.unflatten([leaves[path][name] for path in paths])
-
-    progress = (donors or sources)[0].progress
-    if is_ours(node):
-        progress = jax.tree.map(lambda x, like: _put(x, like, "A counter"), progress, node.progress)
-        return OffloadState(progress, {name: gather(name, x) for name, x in node.arrays.items()})
-    trees = {name: gather(name, x) for name, x in node._asdict().items() if name != "count"}
-    return type(node)(count=_put(progress.count, node.count, "The count"), **trees)
 
 
 def _require_room(state: optax.OptState, target: optax.OptState) -> None:
@@ -182,9 +186,9 @@ def convert_state(
 
     Either side may be ours or optax's, in any chain or wrapper. So this puts a loaded state back
     in host memory, changes its format, adds or drops accumulators between steps, takes over from
-    `optax.adamw` and hands back. Schedules keep their place, and what
-    `optax.inject_hyperparams` keeps in `state` overrides the numbers in `tx`. Arrays that are right
-    as they are are shared with `state`, not copied. Call it outside jit.
+    optax's Adam, Lion or Muon and hands back, and goes between `offloaded(tx)` and `tx`. Schedules
+    keep their place, and what `optax.inject_hyperparams` keeps in `state` overrides the numbers in
+    `tx`. Arrays that are right as they are are shared, not copied. Call it outside jit.
 
     Example:
       >>> params, theirs = {"w": jnp.ones(4)}, optax.adamw(1e-3)
@@ -195,33 +199,50 @@ def convert_state(
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((state, params))):
         raise TypeError("jax_offload.convert_state moves memory; call it outside jit.")
     state = unboxed(state.opt_state if isinstance(state, HoldsState) else state)
-    sources = [_Moments.of(node) for _, node in parts_of(state)[0]]
-    if not sources:
+    conversion, target = _Conversion(state, params), abstract_state(tx, params)
+    wrappers = find_offloaded(state)
+    takes_any_state = bool(wrappers or find_offloaded(target))
+    if not conversion.sources and not takes_any_state:
         raise ValueError(
-            f"state is a {type(state).__name__} that holds no Adam state, ours or optax's. Load a "
-            "checkpoint into the structure of the optimizer that saved it, then convert that."
+            f"state is a {type(state).__name__} that holds no Adam state, ours or optax's, and "
+            "none of Lion, Muon or `offloaded`. Load a checkpoint into the structure of the "
+            "optimizer that saved it, then convert that."
         )
-    if any(np.ndim(source.progress.count) for source in sources):
+    if any(
+        map(np.ndim, [x.count for x in wrappers] + [x.progress.count for x in conversion.sources])
+    ):
         raise ValueError("state has a mapped axis, as under vmap. Convert it row by row.")
-    # Optimizers without moments have only their counters to carry over, in order.
-    momentless = [source for source in sources if not source.leaves]
-    target = abstract_state(tx, params)
-    if not parts_of(target)[0] and any(source.leaves for source in sources):
-        warn(
-            "`tx` has no Adam state, ours or optax's, so convert_state carries over none of the "
-            "moments. Whatever `tx` keeps in their place starts as after `tx.init`."
-        )
     _require_room(state, target)
     values = other_values(tx, state, target, params)
+    half_done = map_parts(unwrapped(target), conversion.node, lambda key, like: like)
+    if conversion.has_moments and not conversion.took_moments:
+        warn(
+            "`tx` has no state of the same rule, ours or optax's, so convert_state carries over "
+            "none of the moments. Whatever `tx` keeps in their place starts as after `tx.init`."
+        )
+    if takes_any_state:
+        _warn_of_dropped(state, [values.get(key) for key in parts_of(target)[1]])
 
-    def convert(_: str, node: optax.OptState) -> optax.OptState:
-        alone = momentless and not _Moments.of(node).leaves
-        return _convert_node(node, [momentless.pop(0)] if alone else sources)
-
-    half_done = map_parts(target, convert, lambda key, like: like)
-
-    def fill(key: Key, like: jax.ShapeDtypeStruct) -> jax.Array:
+    def fill(key: Key, like: Leaf) -> Leaf:
         value = values[key] if key in values else count_in(key.group, half_done, state)
-        return _put(value, like, key.owner + key.place)
+        return put(value, like, key.owner + key.place)
 
-    return map_parts(half_done, lambda _, node: node, fill)
+    counts = iter(int(x.count) for x in wrappers)
+
+    def wrap(like: PyTree, converted: PyTree) -> PyTree:
+        if not is_offloaded(like):
+            return converted
+        return conversion.wrapped(like, converted, next(counts, count_in("", state)))
+
+    converted = map_parts(half_done, lambda _, node: node, fill)
+    return jax.tree.map(wrap, target, converted, is_leaf=is_offloaded)
+
+
+def _warn_of_dropped(state: optax.OptState, taken: Sequence[Leaf]) -> None:
+    kept = set(map(id, taken))
+    for key, x in parts_of(state)[1].items():
+        if id(x) not in kept and (is_stored(x) or np.size(x) > placement.TINY):
+            return warn(
+                f"`tx` has no place for the state's {key.owner}{key.place}, so convert_state drops "
+                "it. Whatever `tx` keeps in its place starts as after `tx.init`."
+            )

@@ -57,7 +57,7 @@ class Storage:
     moment_format: str
     first_moment_format: str | None  # mu_dtype
     remainder: str | None
-    accumulates: bool
+    sums: str | None  # None if it does not accumulate
 
     def is_compact(self, shape: tuple[int, ...]) -> bool:
         return self.moment_format != "float32" and math.prod(shape) > TINY
@@ -73,8 +73,9 @@ class Storage:
         if is_half and self.remainder:
             format = Format.of(self.remainder)
             slots.append(Slot(f"remainder_{format.label}", Role.REMAINDER, format))
-        if self.accumulates:
-            slots.append(Slot("sum_float32", Role.SUM, Format.FLOAT32))
+        if self.sums:
+            format = Format.of(self.sums if math.prod(shape) > TINY else "float32")
+            slots.append(Slot(f"sum_{format.label}", Role.SUM, format))
         return tuple(slots)
 
     def _format_of(self, k: int, shape: tuple[int, ...]) -> Format:

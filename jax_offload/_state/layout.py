@@ -43,20 +43,33 @@ def lay_out(
     shapes: Sequence[tuple[int, ...]],
     halves: Sequence[bool],
     shardings: Sequence[NamedSharding | None],
-    storage: Storage,
+    storages: Sequence[Storage],
+    offload: Offload,
+    params_on_host: Collection[str] = (),
+) -> tuple[list[LeafLayout], AbstractMesh | None]:
+    for path, storage in zip(paths, storages, strict=True):
+        if path in params_on_host:
+            _check_host_param(path, offload, storage)
+    slots = list(map(Storage.slots, storages, shapes, halves))
+    return lay_out_slots(paths, shapes, shardings, slots, offload, params_on_host)
+
+
+def lay_out_slots(
+    paths: Sequence[str],
+    shapes: Sequence[tuple[int, ...]],
+    shardings: Sequence[NamedSharding | None],
+    slots_of_each: Sequence[tuple[Slot, ...]],
     offload: Offload,
     params_on_host: Collection[str] = (),
 ) -> tuple[list[LeafLayout], AbstractMesh | None]:
     mesh = common_mesh(paths, shardings)
     leaves = []
-    for path, shape, is_half, sharding in zip(paths, shapes, halves, shardings, strict=True):
-        slots = storage.slots(shape, is_half)
+    for path, shape, sharding, slots in zip(paths, shapes, shardings, slots_of_each, strict=True):
         spec = sharding.spec if sharding and mesh is not None else PartitionSpec()
         grouped = any(slot.format.is_grouped for slot in slots)
         local = shard_shape(path, shape, spec, mesh, grouped)
         offloaded = offload.mode != "off" and math.prod(shape) > TINY and bool(slots)
-        if param_on_host := path in params_on_host:
-            _check_host_param(path, offload, storage)
+        param_on_host = path in params_on_host
         leaves.append(
             LeafLayout(path, shape, local, spec, slots, offloaded or param_on_host, param_on_host)
         )

@@ -13,18 +13,19 @@ from jax_offload._core.types import Leaf
 from jax_offload._memory import capacity, pinned, placement
 from jax_offload._memory.pinned import await_frees
 from jax_offload._memory.transfer import copy_done, copy_start, filled, reserve
-from jax_offload._state.state import find_ours
+from jax_offload._state.offloaded_state import OffloadedState, find_offloaded
+from jax_offload._state.rounding import decode_remainder
+from jax_offload._state.state import OffloadState, find_ours
 
 
-def _with_remainder(weight: jax.Array, bits: jax.Array | None, dtype: str) -> jax.Array:
-    weight = weight.astype(jnp.float32)
+def _with_remainder(param: jax.Array, bits: jax.Array | None, dtype: str) -> jax.Array:
+    weight = param.astype(jnp.float32)
     if bits is None:
         return weight
-    remainder = jax.lax.bitcast_convert_type(bits, dtype).astype(jnp.float32)
     if (sharding := jax.typeof(weight).sharding).mesh.explicit_axes:
         traced = isinstance(weight, jax.core.Tracer)
-        remainder = jax.sharding.reshard(remainder, sharding if traced else weight.sharding)
-    return weight + remainder
+        bits = jax.sharding.reshard(bits, sharding if traced else weight.sharding)
+    return weight + decode_remainder(bits, dtype, param)
 
 
 def _layer_by_layer(param: jax.Array, bits: jax.Array | None, dtype: str) -> jax.Array:
@@ -52,9 +53,11 @@ def _in_numpy(param: jax.Array, bits: Leaf, dtype: str) -> jax.Array:
     master = pinned.writable_zeros(param.shape, float32, sharding)
     for shard in master.addressable_shards:
         memory = pinned.memory_of(shard)
-        memory[...] = pinned.part_of(param, shard.index)
+        memory[...] = weights = pinned.part_of(param, shard.index)
         if bits is not None:
-            memory += pinned.part_of(bits, shard.index).view(jnp.dtype(dtype))
+            part = pinned.part_of(bits, shard.index)
+            for k in range(len(memory)):  # by layers, for the sake of NumPy's temporaries
+                memory[k : k + 1] += decode_remainder(part[k : k + 1], dtype, weights[k : k + 1])
     return master
 
 
@@ -70,9 +73,11 @@ def master_params(state: optax.OptState, params: optax.Params) -> optax.Params:
       >>> float(params[0]), round(float(jo.master_params(state, params)[0]), 6)
       (1.0, 0.999756)
     """
+    holders: list[OffloadState | OffloadedState] = [*trees.unboxed(find_offloaded(state))]
+    holders += find_ours(state, None if holders else "master_params")
     remainders = {
         path: (bits, name.removeprefix("remainder_"))
-        for ours in find_ours(state, "master_params")
+        for ours in holders
         for name, tree in ours.arrays.items()
         if name.startswith("remainder_")
         for path, bits in zip(*trees.named_leaves("params", tree)[:2], strict=True)
@@ -96,10 +101,9 @@ def master_params(state: optax.OptState, params: optax.Params) -> optax.Params:
         if isinstance(param, jax.Array) and not traced and not param.size:
             # XLA replicates an empty result whatever its sharding, and it then cannot be read.
             return jax.device_put(np.zeros(param.shape, np.float32), param.sharding)
-        weight = jnp.asarray(param, jnp.float32)
-        if bits is None:
-            return weight
-        bits = jax.device_put(bits, DEVICE if traced else only_split(weight.sharding))
-        return _with_remainder(weight, bits, dtype)
+        param = jnp.asarray(param)
+        if bits is not None:
+            bits = jax.device_put(bits, DEVICE if traced else only_split(param.sharding))
+        return _with_remainder(param, bits, dtype)
 
     return structure.unflatten(list(map(master, paths, leaves)))

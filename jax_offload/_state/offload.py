@@ -15,7 +15,9 @@ class Offload:
         there too, and host threads compute. "off" keeps it in device memory.
       moments: "float32", "bfloat16" or "int8".
       remainder: how to keep what a half-precision parameter lacks of its master weight:
-        "float32", "bfloat16", or None to keep nothing and round the parameter stochastically.
+        "float32", "bfloat16", "int8", or None to keep nothing and round the parameter
+        stochastically.
+      sums: of the micro-batches, with `accumulate`: "float32" or "bfloat16".
       device_budget: bytes of state that stay on each device, because there is room for them.
       cpu_share: in "pinned" mode, the fraction of the host's state that host threads update while
         the GPU updates the rest.
@@ -32,6 +34,7 @@ class Offload:
     _: dataclasses.KW_ONLY
     moments: str = "float32"
     remainder: str | None = "float32"
+    sums: str = "float32"
     device_budget: int = 0
     cpu_share: float = 0.0
     threads: int | None = None
@@ -42,7 +45,8 @@ class Offload:
     def __post_init__(self) -> None:
         self._require_one_of("mode", "pinned", "cpu", "off")
         self._require_one_of("moments", "float32", "bfloat16", "int8")
-        self._require_one_of("remainder", "float32", "bfloat16", None)
+        self._require_one_of("remainder", "float32", "bfloat16", "int8", None)
+        self._require_one_of("sums", "float32", "bfloat16")
         self._require_one_of("pin", True, False)
         self._require_whole("device_budget", 0, 2**63)
         self._require_whole("seed", 0, 2**32 - 1)

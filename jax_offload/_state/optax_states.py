@@ -1,4 +1,4 @@
-"""What chains and wrappers keep around the Adam states, and how it goes over to other ones."""
+"""What chains and wrappers keep around the moments, and how it goes over to other ones."""
 
 import collections
 from collections.abc import Callable
@@ -8,9 +8,10 @@ import jax
 import optax
 
 from jax_offload._core.types import Leaf, PyTree
+from jax_offload._state.offloaded_state import find_offloaded, is_stored, unwrapped
 from jax_offload._state.state import is_ours
 
-_OPTAX_MOMENTS = (optax.ScaleByAdamState, optax.ScaleByAmsgradState)
+_OPTAX_MOMENTS = (optax.ScaleByAdamState, optax.ScaleByAmsgradState, optax.ScaleByLionState)
 # Where wrappers keep the number of steps that a schedule is called with.
 _SCHEDULES = {
     (owner, ".count")
@@ -42,13 +43,16 @@ class Key(NamedTuple):
 def map_parts(
     state: optax.OptState, moments: Callable[..., PyTree], other: Callable[..., Leaf]
 ) -> optax.OptState:
-    """Maps `moments(group, node)` over the Adam nodes, and `other(key, leaf)` over the rest."""
+    """Maps `moments(group, node)` over nodes with moments, and `other(key, leaf)` elsewhere."""
     seen: collections.Counter[Any] = collections.Counter()
 
     def visit(node: PyTree, group: str, owner: str, place: str) -> PyTree:
         if _has_moments(node):
             return moments(group, node)
-        if jax.tree_util.all_leaves([node]):
+        if isinstance(node, optax.contrib.MuonState):  # Lion's, and one more array
+            count, mu = moments(group, optax.ScaleByLionState(node.count, node.mu))
+            return type(node)(count, mu, visit(node.ns_coeffs, group, "MuonState", ".ns_coeffs"))
+        if is_stored(node) or jax.tree_util.all_leaves([node]):
             seen[group, owner, place] += 1
             return other(Key(group, owner, place, seen[group, owner, place]), node)
         if isinstance(node, optax.PartitionState):
@@ -68,13 +72,20 @@ def map_parts(
 def parts_of(state: optax.OptState) -> tuple[list[tuple[str, optax.OptState]], dict[Key, Leaf]]:
     nodes: list[tuple[str, PyTree]] = []
     others: dict[Key, Leaf] = {}
-    map_parts(state, lambda group, node: nodes.append((group, node)), others.__setitem__)
+
+    def note(group: str, node: optax.OptState) -> optax.OptState:
+        nodes.append((group, node))
+        return node
+
+    map_parts(unwrapped(state), note, others.__setitem__)
     return nodes, others
 
 
 def count_in(group: str, *states: optax.OptState) -> int:
-    """The steps taken by the Adam of that group, or else by the first that there is."""
+    """The steps taken by the optimizer of that group, or else by the first that there is."""
     nodes = [pair for state in states for pair in parts_of(state)[0]]
+    if not nodes:
+        return next((int(x.count) for state in states for x in find_offloaded(state)), 0)
     related = (node for own, node in nodes if own.startswith(group) or group.startswith(own))
     node = next(related, nodes[0][1])
     return int((node.progress if is_ours(node) else node).count)
@@ -93,7 +104,7 @@ def other_values(
     target: optax.OptState,
     params: optax.Params,
 ) -> dict[Key, Leaf]:
-    """For the leaves of `target` that are not Adam's. Clocks that `state` lacks are left out."""
+    """For the leaves of `target` that are no moments. Clocks that `state` lacks are left out."""
     values, wanted = parts_of(state)[1], parts_of(target)[1]
     spare = [key for key in values if key not in wanted]
     new = [key for key in wanted if key not in values and key.role not in _CLOCKS]

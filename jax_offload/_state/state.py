@@ -63,9 +63,10 @@ def is_ours(node: object) -> TypeGuard[OffloadState]:
     return isinstance(node, OffloadState)
 
 
-def find_ours(state: optax.OptState, caller: str) -> list[OffloadState]:
+def find_ours(state: optax.OptState, caller: str | None) -> list[OffloadState]:
+    """A `caller` needs at least one."""
     found = [node for node in jax.tree.leaves(state, is_leaf=is_ours) if is_ours(node)]
-    if not found:
+    if caller and not found:
         raise ValueError(
             f"jax_offload.{caller} found no state of a jax_offload optimizer in the "
             f"{type(state).__name__} that it was given."

@@ -11,7 +11,6 @@ from jax.extend.core import ClosedJaxpr
 from jax_offload._core.axis_rules import FOLDS, Slicing
 from jax_offload._core.compat import has_effects, without_callbacks
 from jax_offload._core.dataflow import Node, Value, slicing_of
-from jax_offload._streamed.leaves import LeafOperation
 from jax_offload._streamed.plan import Loop, Plan
 from jax_offload._streamed.stacks import scanned
 
@@ -151,7 +150,7 @@ class Demand:
         if (
             node is None
             or node.name in FOLDS
-            or isinstance(node.operation, LeafOperation)
+            or node.operation.has_state
             or node in self.plan.loop_of
         ):
             return None
@@ -173,11 +172,7 @@ class Demand:
         if value not in self._costs:
             node, layered = value.source, self.plan.layered[value]
             assert node is not None
-            if (
-                not layered.is_large
-                or value in self.plan.results
-                or isinstance(node.operation, LeafOperation)
-            ):
+            if not layered.is_large or value in self.plan.results or node.operation.has_state:
                 self._costs[value] = math.inf
             elif node.name == "scan":
                 self._costs[value] = 0 if self.recompute and self._repeatable(node) else math.inf

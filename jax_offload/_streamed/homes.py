@@ -92,9 +92,8 @@ def _ancestors(body: Body, item: Slice) -> Iterator[tuple[int, Slice]]:
         if item in body.read:
             yield distance, item
         operands = body.operands(item)
-        if operands and isinstance(operation := body.computed[item][0].operation, LeafOperation):
-            node = body.computed[item][0]
-            k = operation.replaced[node.outputs.index(item[0])]
+        if operands and (node := body.computed[item][0]).operation.has_state:
+            k = node.operation.replaced[node.outputs.index(item[0])]
             operands = [] if k is None else [(node.inputs[k], item[1])]
         pending += [(distance + 1, x) for x in operands if x not in seen]
         seen.update(operands)

@@ -10,6 +10,7 @@ from jax_offload._core.barriers import barrier, map_alike_p
 from jax_offload._core.compat import has_effects, scan_sections
 from jax_offload._core.dataflow import Dataflow, Environment, Node, Value, downstream, multiplies
 from jax_offload._core.jaxprs import called_by, closed, in_context_of, primitives_in
+from jax_offload._core.sharding import constrained
 from jax_offload._core.trees import chosen, merged
 from jax_offload._core.types import Arrays
 from jax_offload._fused.primitive import step_p
@@ -62,9 +63,7 @@ def _evaluate(node: Node, operands: Arrays, computed: list[bool]) -> Arrays:
     if node.name == "scan":
         return _with_operands_forwarded(node, operands)
     if node.name == "cond" and _is_arithmetic(eqn):
-        with in_context_of(eqn):
-            branches = [inline(x, operands[1:], computed[1:]) for x in eqn.params["branches"]]
-            return [_select(operands[0], cases) for cases in zip(*branches, strict=True)]
+        return as_select(node, operands, computed)
     if node.name == "remat2" and holds(eqn, "scan") and any(weights := _scanned(eqn, computed)):
         # The barrier keeps XLA from merging the recomputation with the forward pass.
         stacks, others = chosen(operands, weights)
@@ -101,16 +100,7 @@ def _scanned(eqn: JaxprEqn, computed: list[bool]) -> list[bool]:
 
 def _constrained(arrays: Arrays, shardings: Sequence[object] | None) -> Arrays:
     """As a nested jit's shardings have them."""
-
-    def constrain(x: jax.Array, sharding: object) -> jax.Array:
-        if not isinstance(sharding, jax.NamedSharding) or sharding.mesh.size == 1:
-            return x
-        sharding = jax.NamedSharding(sharding.mesh, sharding.spec)
-        if sharding.mesh.explicit_axes:
-            return jax.sharding.reshard(x, sharding)
-        return jax.lax.with_sharding_constraint(x, sharding)
-
-    return list(map(constrain, arrays, shardings)) if shardings else arrays
+    return list(map(constrained, arrays, shardings)) if shardings else arrays
 
 
 def _is_arithmetic(cond: JaxprEqn) -> bool:
@@ -118,6 +108,12 @@ def _is_arithmetic(cond: JaxprEqn) -> bool:
     loops = holds(cond, "scan") or holds(cond, "while")
     is_for_platforms = cond.params.get("branches_platforms") is not None
     return not (loops or is_for_platforms or has_effects(cond) or multiplies(cond))
+
+
+def as_select(cond: Node, operands: Arrays, computed: Sequence[bool]) -> Arrays:
+    with in_context_of(cond.eqn):
+        branches = [inline(x, operands[1:], computed[1:]) for x in cond.eqn.params["branches"]]
+        return [_select(operands[0], cases) for cases in zip(*branches, strict=True)]
 
 
 def _select(index: jax.Array, cases: Sequence[jax.Array]) -> jax.Array:

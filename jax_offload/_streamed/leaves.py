@@ -45,12 +45,13 @@ class LeafOperands(NamedTuple):
 class LeafOperation(Operation):
     """Gives the update or new parameter if there is one, the slots that it writes, and stats."""
 
-    spec: StepSpec  # with no leaves, and the same object for operations that may share a call
+    spec: StepSpec  # with one rule and no leaves; operations that may share a call have one object
     leaf: LeafSpec
     structure: TreeDef  # of its `LeafOperands`
     grad_dtype: jnp.dtype
     counts_step: bool
     by_layer: bool  # whether a loop may take it
+    has_state = True
 
     @property
     def name(self) -> str:
@@ -70,7 +71,6 @@ class LeafOperation(Operation):
 
     @property
     def replaced(self) -> list[int | None]:
-        """For each result, the operand whose next value it is."""
         at, written = self.positions, {role for x in self.spec.passes for role in x.writes}
         slots = zip(self.leaf.layout.slots, at.slots, strict=True)
         param = [at.param if self.leaf.fused else None] * self.updates
@@ -110,6 +110,8 @@ class LeafOperation(Operation):
         sliced = {at.grad, at.param, *at.slots}
         # Groups of int8 moments run along the last axis.
         for axis, length in enumerate(layout.shape[: -1 if layout.is_grouped else None]):
+            if self.leaf.matrix and axis in self.leaf.matrix.mixed:
+                continue
             if layout.local_shape[axis] == length and shards.has_geometry(self._part(axis, parts)):
                 operands = [axis if k in sliced else None for k in range(self.structure.num_leaves)]
                 found.append(Slicing(parts, operands, [*[axis] * (len(self.replaced) - 1), None]))
@@ -123,7 +125,7 @@ class LeafOperation(Operation):
         leaf = dataclasses.replace(leaf, layout=dataclasses.replace(leaf.layout, offloaded=False))
         return Started([dataclasses.replace(self, leaf=leaf)], [operands], layer=index).finish()[0]
 
-    def fold(self, total: jax.Array, part: jax.Array) -> jax.Array:
+    def fold(self, result: int, total: jax.Array, part: jax.Array) -> jax.Array:
         """The checksums add up, and the norms do as squares."""
         norms = combine_norms(as_floats(jnp.stack([total, part], axis=-1)))
         is_norm = jnp.arange(len(LeafStats)) < int(LeafStats.OLD_CHECKSUM)
@@ -195,7 +197,7 @@ class Started:
             beside_param = param is not None and is_on_host(param)
             grads.append(jax.device_put(grad, HOST) if beside_param else grad)
         self._operands = local._replace(grads=grads)
-        self._scalars = cast(jax.Array, local.progress)
+        self._scalars = (cast(jax.Array, local.progress),)
         self._bucket = tuple(range(len(operations)))
         with viewing(self._spec.mesh):
             self.update: AsyncUpdate = start_pass(

@@ -318,7 +318,8 @@ class Emitter:
 
         def fold(total: jax.Array, value: Value) -> jax.Array:
             part, node = layer[value, -1], self.body.computed[value, -1][0]
-            return jax.lax.select(index == self.order.first, part, node.operation.fold(total, part))
+            folded = node.operation.fold(node.outputs.index(value), total, part)
+            return jax.lax.select(index == self.order.first, part, folded)
 
         return (
             inner,

@@ -72,7 +72,7 @@ def _cause(demand: Demand, value: Value, use: Use) -> str:
             x for x in value.users if demand.unit_of(x) is use.unit or x in demand.plan.slicing
         )
         return f"{described(user)} needs them in a later scan."
-    if isinstance(use.unit.operation, LeafOperation):
+    if use.unit.operation.has_state:
         return (
             f"{described(use.unit)} needs the whole leaf, by its rule, its format or its sharding."
         )

@@ -131,9 +131,9 @@ class _OnEachShard(Operation):
             lambda values, index: inner.one_slice(slicing, index, values), operands, index
         )
 
-    def fold(self, total: jax.Array, part: jax.Array) -> jax.Array:
+    def fold(self, result: int, total: jax.Array, part: jax.Array) -> jax.Array:
         assert self.inner is not None
-        return self.inner.fold(total, part)
+        return self.inner.fold(result, total, part)
 
 
 def opened(eqn: JaxprEqn, body: Dataflow, operands: Arrays) -> Arrays:

@@ -18,7 +18,15 @@ from jax_offload._fused import decision, step
 from jax_offload._fused.decision import MEASURE, Call, Decision
 from jax_offload._fused.primitive import step_p
 from jax_offload._fused.shard_map import LocalView
-from jax_offload._fused.spec import Hyperparams, Operands, Pass, Results, StepSpec
+from jax_offload._fused.spec import (
+    Hyperparams,
+    Operands,
+    Pass,
+    Results,
+    RuleSpec,
+    Scalars,
+    StepSpec,
+)
 from jax_offload._memory.placement import as_if_in
 from jax_offload._state.offload import Offload
 from jax_offload._streamed.leaves import LeafOperands, LeafOperation
@@ -52,7 +60,8 @@ def split(flow: Dataflow, arguments: Sequence[jax.Array], *, keeps_threads: bool
                 if not spec.leaves[i].fused and (x := _sum_of(*pair, results))
             }
             spec = spec.fusing({i for i, leaf in enumerate(spec.leaves) if leaf.fused or i in sums})
-            by_layer = len(spec.passes) == 1 and not (keeps_threads and spec.offload.mode == "cpu")
+            by_layer = not any(x.factors for x in spec.passes)
+            by_layer &= not (keeps_threads and spec.offload.mode == "cpu")
             with in_context_of(node.eqn), node.eqn.ctx.manager, viewing(spec.mesh):
                 new = _Step(spec, structure.unflatten(arrays.read(node.inputs)), by_layer).take()
             arrays.write([sums.get(i, x) for i, x in enumerate(node.outputs)], jax.tree.leaves(new))
@@ -78,6 +87,14 @@ def _left_as_it_is(node: Node) -> Value | None:
     return weight if is_zero(update) and weight.aval == node.outputs[0].aval else None
 
 
+def _read_by_passes(hyperparams: Hyperparams, rule: int) -> Hyperparams:
+    """The others are in the scalars."""
+    unread: Any = None
+    own = hyperparams.rules[rule]._replace(words=unread, rate=unread, bound=unread)
+    nothing = Hyperparams(**dict.fromkeys(Hyperparams._fields, unread))
+    return nothing._replace(rules=(own,), accumulate=hyperparams.accumulate)
+
+
 class _Step:
     def __init__(self, spec: StepSpec, operands: Operands, by_layer: bool) -> None:
         self.spec, self.by_layer = spec, by_layer
@@ -99,13 +116,14 @@ class _Step:
         spec, operands = self.spec, self.operands
         hyperparams = operands.hyperparams
         clips_a_mean = hyperparams.accumulate is not None and hyperparams.max_grad_norm is not None
-        if clips_a_mean and len(spec.passes) == 1 and not spec.skip_nonfinite:
+        keeps_exact_sums = spec.offload.sums == "float32" and not spec.skip_nonfinite
+        if clips_a_mean and len(spec.passes) == 1 and keeps_exact_sums:
             decided, stats = self._by_way_of_the_sums()
         else:
             decided = decision.decide_by(
                 spec, operands, lambda scalars: step.norm_of(spec, self._run((MEASURE,), scalars))
             )
-            stats = self._run(spec.passes, decided.scalars)
+            stats = self._run(None, decided.scalars)
         slots = [self._in(DEVICE, i, slots) for i, slots in enumerate(self.slots)]
         kept = stats if any(x.keeps_stats for x in spec.passes) else None
         return Results(self.updates, slots, step.new_progress(spec, operands, decided, kept))
@@ -138,23 +156,23 @@ class _Step:
         return Decision(scalars, applies, skips), jnp.where(applies, stats, measured)
 
     def _run(
-        self, passes: tuple[Pass, ...], scalars: jax.Array, *, with_gradients: bool = True
+        self, passes: tuple[Pass, ...] | None, scalars: Scalars, *, with_gradients: bool = True
     ) -> jax.Array:
-        """Records an operation for each leaf, and gives their stats."""
+        """Records an operation for each leaf, by default of its rule's passes. Gives the stats."""
         operands, rows = self.operands, list[jax.Array]()
-        spec = dataclasses.replace(self.spec, passes=passes, leaves=())
-        updates, roles = (
-            passes not in [(MEASURE,), (_ACCUMULATE,)],
-            {r for x in passes for r in (*x.reads, *x.writes)},
-        )
-        if passes == (_ACCUMULATE,):  # which the host's threads do not take
-            spec = dataclasses.replace(spec, offload=Offload())
-        unread: Any = dict.fromkeys(Hyperparams._fields)
-        hyperparams = Hyperparams(**unread)._replace(
-            decay=operands.hyperparams.decay, accumulate=operands.hyperparams.accumulate
-        )
+        updates = passes not in [(MEASURE,), (_ACCUMULATE,)]
+        # The host's threads do not take a pass that only accumulates.
+        offload = Offload() if passes == (_ACCUMULATE,) else self.spec.offload
+        specs = [
+            dataclasses.replace(
+                self.spec, rules=(RuleSpec(name, passes or own),), leaves=(), offload=offload
+            )
+            for name, own in self.spec.rules
+        ]
         for i in self.spec.leaf_indices:
             leaf = self.spec.leaves[i]
+            spec = specs[leaf.rule]
+            roles = {role for x in spec.passes for role in (*x.reads, *x.writes)}
             used = [k for k, slot in enumerate(leaf.layout.slots) if slot.role in roles]
             layout = dataclasses.replace(
                 leaf.layout, slots=tuple(leaf.layout.slots[k] for k in used)
@@ -164,13 +182,13 @@ class _Step:
                     operands.grads[i] if with_gradients else None,
                     operands.params[i] if updates else None,
                     [self.slots[i][k] for k in used],
-                    scalars,
-                    hyperparams,
+                    scalars[leaf.rule],
+                    _read_by_passes(operands.hyperparams, leaf.rule),
                 )
             )
             operation = LeafOperation(
                 spec,
-                dataclasses.replace(leaf, layout=layout),
+                dataclasses.replace(leaf, layout=layout, rule=0),
                 structure,
                 operands.grads[i].dtype,
                 counts_step=updates and not rows,

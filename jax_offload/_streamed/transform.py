@@ -11,6 +11,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from jax_offload._core.compat import is_on_host, is_ref, is_transposed
 from jax_offload._core.jaxprs import equations_in
+from jax_offload._core.operations import operation_of
 from jax_offload._core.program_cache import in_one_program
 from jax_offload._core.types import Arrays, PyTree
 from jax_offload._core.warnings import warn
@@ -103,7 +104,7 @@ def _names(step: Callable[..., object], count: int) -> list[str]:
 
 def _run(rewriter: Rewriter, traced: Traced, arguments: Arrays) -> Arrays:
     equations = [x for eqn in traced.jaxpr.eqns for x in equations_in(eqn)]
-    has_state = any(eqn.primitive is step_p for eqn in equations)
+    has_state = any(eqn.primitive is step_p or operation_of(eqn).has_state for eqn in equations)
     on_host = [not is_ref(x) and is_on_host(x) for x in arguments]
     names = [
         None if has_state and jnp.issubdtype(x.dtype, jnp.unsignedinteger) else path

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_offload._offloaded.update import SCOPE
 from jax_offload._state.state import is_ours
 from jax_offload._streamed.findings import Findings
 from jax_offload._tools.hlo import Schedule
@@ -83,9 +84,10 @@ def explain(compiled: jax.stages.Compiled) -> Explanation:
     ours = [x for x in instructions if x.is_ours and x.opcode not in ("copy_start", "copy_done")]
     starts = any(x.opcode == "start" for x in ours)
     streamed = Findings.read(text)
+    wraps = SCOPE in text
     params_on_host = any("params_on_host = 1" in x.text for x in ours)
     donated = _is_donated(compiled)
-    writers = [x for x in instructions if x.is_ours and (streamed or x in ours)]
+    writers = [x for x in instructions if x.is_ours and (streamed or wraps or x in ours)]
     state_shapes = {s for x in writers for s in re.findall(r"\w+\[[\d,]+\]\S*S\(5\)", x.result)}
     copied = any(
         x.opcode in ("copy", "copy-start", "async-start", "call-start", "custom-call-start")
@@ -98,15 +100,16 @@ def explain(compiled: jax.stages.Compiled) -> Explanation:
     if streamed:
         updated = sum(x.updated for x in streamed)
         overlapped = 2 * sum(x.hidden for x in streamed) >= updated if updated else not advice
+    if streamed or wraps:
         starts = any("S(5)" in x.result for x in instructions)
-    if not ours and not streamed:
+    if not (ours or streamed or wraps):
         advice.append("No jax_offload optimizer runs in this program.")
-    elif ours and not starts:
+    elif (ours or wraps) and not starts:
         advice.append(
             "Nothing is offloaded. That is so on the CPU backend, with offload='off' and for tiny "
             "leaves. Otherwise the state is in device memory: use jax_offload.convert_state."
         )
-    if ours and not donated:
+    if (ours or wraps) and not donated:
         advice.append(
             "The state is not donated, so every step copies it. Use donate_argnums in jax.jit and "
             "nnx.jit, or donate='all' in eqx.filter_jit."
@@ -118,9 +121,10 @@ def explain(compiled: jax.stages.Compiled) -> Explanation:
             "and a jnp.where or lax.cond around the update with its skip argument."
         )
     is_serial = starts and not overlapped and any(map(schedule.products, instructions))
-    if is_serial and params_on_host and not streamed:
+    if is_serial and (params_on_host or wraps) and not streamed:
+        what = "Weights on the host are" if params_on_host else "The state of `offloaded` is"
         advice.append(
-            "Weights on the host are updated after the backward pass. jax_offload.streamed "
+            f"{what} updated after the backward pass. jax_offload.streamed "
             "updates each layer inside it."
         )
     elif is_serial and not streamed:

@@ -179,7 +179,14 @@ class _Model:
             return Share(param, leaf.local_bytes, is_half, leaf.offloaded)
 
         storage = OptimizerConfig(adam_rule(0.9, 0.999, 1e-8, 0.0), 1e-3, offload=offload).storage()
-        layouts, _ = lay_out(self.paths, self.shapes, self.halves, self.shardings, storage, offload)
+        layouts, _ = lay_out(
+            self.paths,
+            self.shapes,
+            self.halves,
+            self.shardings,
+            [storage] * len(self.paths),
+            offload,
+        )
         return list(map(share, layouts, self.halves))
 
     def formats(self) -> list[Offload]:

@@ -11,13 +11,15 @@ using cuda::check;
 using enum Format;
 
 struct Formats {
-  Format weight, remainder, first_moment, later_moments;
+  Format weight, remainder, first_moment, later_moments, sum = kFloat32;
 };
 constexpr Formats kFormats[] = {{kFloat32, kAbsent, kFloat32, kFloat32},
                                 {kBfloat16, kFloat32, kFloat32, kFloat32},
                                 {kFloat32, kAbsent, kSignedCodes, kRootCodes},
                                 {kBfloat16, kBfloat16, kSignedCodes, kRootCodes},
                                 {kBfloat16, kAbsent, kSignedCodes, kRootCodes},
+                                {kBfloat16, kInt8, kSignedCodes, kRootCodes, kBfloat16},
+                                {kFloat16, kInt8, kFloat32, kFloat32, kBfloat16},
                                 {kFloat16, kBfloat16, kBfloat16, kBfloat16}};
 constexpr int64_t kShapes[][2] = {{1, 3 * kBlock + kWarpPass}, {1, kBlock + 4}, {1, 3}, {37, 33}};
 
@@ -39,6 +41,11 @@ T* on_device(const T& value) {
   return copy;
 }
 
+template <template <class> class P, class Rule>
+int moments_of(P<Rule>) {
+  return Rule::kMoments;
+}
+
 void add_leaf(Call& call, Formats formats, int64_t rows, int64_t width, bool on_host) {
   const Stage stage = call.pass.stage;
   Leaf leaf{.rows = rows, .width = width, .row_extents = {rows, 1}, .row_strides = {width}};
@@ -52,10 +59,14 @@ void add_leaf(Call& call, Formats formats, int64_t rows, int64_t width, bool on_
     leaf.format[kParam] = leaf.format[kResult] = formats.weight;
     leaf.format[kRemainder] = formats.remainder;
   }
-  if (stage == Stage::kMeasure || call.pass.applies_rule()) leaf.format[kSum] = kFloat32;
+  if (stage == Stage::kMeasure || call.pass.applies_rule()) leaf.format[kSum] = formats.sum;
   if (call.pass.applies_rule()) {
     if (formats.first_moment != kFloat32) leaf.flags |= kCompact;
-    for (int k = 0; k < (call.pass.rule == find_rule("amsgrad") ? 3 : 2); ++k) {
+    int moments = 0;
+    for_each_rule(stage, [&](auto typed, const char*, int index) {
+      if (index == call.pass.rule) moments = moments_of(typed);
+    });
+    for (int k = 0; k < moments; ++k) {
       leaf.format[kMoment + k] = k == 0 ? formats.first_moment : formats.later_moments;
       if (formats.first_moment == kSignedCodes) leaf.format[kScales + k] = kFloat32;
     }
@@ -92,11 +103,13 @@ int run(Call& call, Action action) {
 
 int main() {
   faults.max_delay_us = 5;
-  const int amsgrad = find_rule("amsgrad");
+  std::vector<Pass> passes = {
+      {Stage::kMeasure}, {Stage::kFinish}, {Stage::kMagnitude}, {Stage::kTernary}};
+  for (const Stage stage : {Stage::kUpdate, Stage::kDirection}) {
+    for_each_rule(stage, [&](auto, const char*, int index) { passes.push_back({stage, index}); });
+  }
   int leaves = 0, wrong = 0;
-  for (const Pass pass : {Pass{Stage::kMeasure}, Pass{Stage::kUpdate}, Pass{Stage::kDirection},
-                          Pass{Stage::kUpdate, amsgrad}, Pass{Stage::kDirection, amsgrad},
-                          Pass{Stage::kFinish}, Pass{Stage::kMagnitude}, Pass{Stage::kTernary}}) {
+  for (const Pass pass : passes) {
     Call call{.pass = pass, .counts_step = true};
     for (const Formats formats : kFormats) {
       for (const auto [rows, width] : kShapes) {

@@ -86,12 +86,13 @@ def test_int8_is_stored_as_documented():
         assert_close(read_moment(state.arrays, "nu", leaf), 0.001 * g * g, 8 / 255)
 
 
-def test_int8_with_a_bfloat16_remainder_takes_4_25_bytes():
-    tx = jo.adamw(1e-3, offload=jo.Offload(moments="int8", remainder="bfloat16"))
+@pytest.mark.parametrize(("remainder", "expected"), [("bfloat16", 4.25), ("int8", 3.25)])
+def test_the_bytes_of_int8_moments_and_a_master(remainder, expected):
+    tx = jo.adamw(1e-3, offload=jo.Offload(moments="int8", remainder=remainder))
     for shape in [(4096, 4096), (768, 50257)]:
         state = jo.abstract_state(tx, jax.ShapeDtypeStruct(shape, jnp.bfloat16))
         nbytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
-        assert nbytes / np.prod(shape) == pytest.approx(4.25, abs=1e-3)
+        assert nbytes / np.prod(shape) == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("moments", COMPACT)
@@ -162,7 +163,7 @@ def test_rounding_of_moments_is_unbiased(g, moments):
 
 @modes()
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("remainder", ["bfloat16", None])
+@pytest.mark.parametrize("remainder", ["bfloat16", "int8", None])
 @pytest.mark.parametrize("start", [1.0, 2**-17])  # the second is subnormal in float16
 def test_small_steps_add_up_without_a_float32_remainder(start, remainder, dtype, mode):
     params, grads = {"w": jnp.full((64, 64), start, dtype)}, {"w": jnp.ones((300, 64, 64), dtype)}
@@ -174,6 +175,69 @@ def test_small_steps_add_up_without_a_float32_remainder(start, remainder, dtype,
     master = np.asarray(jo.master_params(state, new)["w"], np.float64)
     assert abs(master.mean() - float(expected)) < 4 * master.std() / 64 + 1e-5 * start
     assert master.std() > 0
+
+
+def spacing(weights):
+    """Away from zero, or that of the smallest normal number."""
+    info, magnitude = jnp.finfo(weights.dtype), abs(np.float64(weights))
+    return 2.0 ** np.floor(np.log2(np.maximum(magnitude, float(info.tiny)))) * float(info.eps)
+
+
+@modes()
+@pytest.mark.parametrize("dtype", HALVES)
+def test_an_int8_remainder_is_stored_as_documented(dtype, mode):
+    rng = np.random.default_rng(0)
+    params = jnp.asarray(rng.standard_normal(4099) * 2.0 ** rng.integers(-20, 4, 4099), dtype)
+    params, grads = params.at[:3].set(jnp.array([0, 1, jnp.inf], dtype)), jnp.ones(4099, dtype)
+    tx = jo.lion(1e-3, weight_decay=0.0, offload=jo.Offload(mode, remainder="int8"))
+    new, state = jo.apply_gradients(tx, grads, tx.init(params), params)
+    codes, new = np.asarray(state.arrays["remainder_int8"]).view(np.int8), np.asarray(new)
+    assert codes[2] == 0
+    finite = np.isfinite(new)
+    exact = np.float64(np.float32(params) - np.float32(1e-3))[finite] - np.float64(new[finite])
+    wanted = np.clip(exact / spacing(new[finite]) * 254, -127, 127)
+    assert abs(codes[finite] - wanted).max() < 1
+    assert_unbiased(codes[finite] - wanted, 0)
+    master = np.float64(new[finite]) + codes[finite] * spacing(new[finite]) / 254
+    np.testing.assert_allclose(np.asarray(jo.master_params(state, new))[finite], master, rtol=2e-7)
+
+
+def test_an_int8_remainder_saturates_where_the_update_is_too_coarse():
+    """The update is rounded to -1, which takes the weight to zero."""
+    tx = jo.lion(1 + 2.0**-20, weight_decay=0.0, offload=jo.Offload(remainder="int8"))
+    params = jnp.ones(4, jnp.bfloat16)
+    new, state = jo.apply_gradients(tx, params, tx.init(params), params)
+    assert not new.any()
+    assert np.asarray(state.arrays["remainder_int8"]).view(np.int8).tolist() == [-127] * 4
+
+
+def test_an_int8_remainder_needs_the_weights_to_be_converted():
+    tx, params = jo.adam(0.1, offload=jo.Offload(remainder="int8")), jnp.ones(4, jnp.bfloat16)
+    with pytest.raises(TypeError, match="not only their shapes"):
+        jo.convert_state(jo.adam(0.1), tx.init(params), jax.eval_shape(lambda: params))
+
+
+@modes()
+def test_bfloat16_sums_keep_what_is_under_their_spacing_with_new_noise_each_time(mode):
+    grads = jnp.full((65, 64, 64), 2.0**-10).at[0].set(1.0)
+    tx = jo.adam(0.1, accumulate=100, offload=jo.Offload(mode, sums="bfloat16"))
+    sums = np.asarray(train(tx, grads[0], grads)[1].arrays["sum_bfloat16"]).view(jnp.bfloat16)
+    steps = (np.float64(sums) - 1) * 128  # each of 64 is taken one time in eight
+    assert_unbiased(steps, 8)
+    assert steps.var() == pytest.approx(64 * 1 / 8 * 7 / 8, rel=0.1)
+
+
+def test_bfloat16_sums_give_nearly_the_same_step_and_convert_between_calls():
+    exact, rounded = (
+        jo.adam(0.1, eps=1.0, accumulate=4, offload=jo.Offload(sums=x))
+        for x in ("float32", "bfloat16")
+    )
+    params, grads = random_tree(0), gradients(4)
+    expected = train(optax.MultiSteps(optax.adam(0.1, eps=1.0), 4), params, grads)[2]
+    for first, second in ((exact, rounded), (rounded, exact)):
+        state = jo.convert_state(second, train(first, params, at(grads, slice(2)))[1], params)
+        actual = train(second, params, at(grads, slice(2, 4)), state)[2]
+        assert_close(at(actual, -1), at(expected, -1), 0.02)
 
 
 def test_noise_follows_the_seed():

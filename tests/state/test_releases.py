@@ -12,6 +12,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 from helpers import ROOT, assert_close, assert_offloaded, at, snapshot, train
@@ -35,6 +36,18 @@ OPTIMIZERS = {
     "mu_float16": jo.adam(0.01, mu_dtype=jnp.float16),
     "lamb": jo.lamb(0.01, weight_decay=0.125),
     "sr4": jo.sr4(0.75, seed=3),
+}
+FIRST_RELEASE = list(OPTIMIZERS)
+SMALLEST = jo.Offload(moments="int8", remainder="int8", sums="bfloat16", seed=5)
+HALVING = optax.sgd(0.25, momentum=0.5)  # whose arithmetic is exact, however XLA compiles it
+OPTIMIZERS |= {
+    "smallest_mid_accumulation": jo.adamw(0.01, accumulate=2, offload=SMALLEST),
+    "lion": jo.lion(0.01, offload=SMALLEST),
+    "muon": jo.muon(0.01, offload=jo.Offload(moments="int8", remainder=None)),
+    "offloaded": jo.offloaded(HALVING, master=True),
+    "offloaded_bfloat16": jo.offloaded(
+        HALVING, master=True, offload=jo.Offload(moments="bfloat16", remainder="int8")
+    ),
 }
 FIRST, REST = slice(3), slice(3, None)
 OFFLOAD = dict(mode="pinned", moments="int8", remainder=None, cpu_share=0.5, threads=3, seed=9)
@@ -77,7 +90,9 @@ def problem(name):
 
 def digest(params, state):
     """Of the weights, the arrays and the counts. XLA may add the parts of a norm in any order."""
-    found = snapshot((params, state.arrays, state.progress._replace(last_norm=None)))
+    if isinstance(state, jo.OffloadState):
+        state = state.arrays, state.progress._replace(last_norm=None)
+    found = snapshot((params, *state))
     whole = hashlib.sha256()
     for path, x in jax.tree.leaves_with_path(found):
         name = jax.tree_util.keystr(path, simple=True, separator="/")
@@ -89,7 +104,12 @@ def go_on(name, saved, tx=None):
     """Never from the start: at the first step a compact direction meets its bound, whose last bit
     depends on the CPU's maker."""
     grads = at(problem(name)[1], REST)
-    return train(tx or OPTIMIZERS[name], saved["params"], grads, saved["state"])[:2]
+    params, state, _ = train(tx or OPTIMIZERS[name], saved["params"], grads, saved["state"])
+    if name == "muon":  # whose weights have the bits of XLA's matrix products
+        return None, state._replace(
+            progress=state.progress._replace(old_checksum=None, new_checksum=None)
+        )
+    return params, state
 
 
 def digest_with(offload, saved):
@@ -127,8 +147,9 @@ def reached(release, name):
     return json.loads((RELEASES / release / "digests.json").read_text())[name]
 
 
-@releases
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize(
+    ("release", "name"), [("1" if x in FIRST_RELEASE else "2", x) for x in OPTIMIZERS]
+)
 def test_a_saved_state_trains_on_to_the_same_bits(release, name):
     with on_cpu():
         for load in (unpickled, restored):
@@ -169,23 +190,20 @@ def test_pickled_settings_open_and_work(release):
 
 
 def write(folder):
+    """What no earlier release saved."""
     folder.mkdir(parents=True)
-    pickles = {"offload": jo.Offload(**OFFLOAD), "hardware": jo.Hardware(**HARDWARE)}
+    digests = {}
     for name, tx in OPTIMIZERS.items():
+        if any(RELEASES.glob(f"*/{name}.pickle")):
+            continue
         params, grads = problem(name)
         params, state, _ = train(tx, params, at(grads, FIRST))
-        pickles[name] = {"params": params, "state": state}
+        saved = {"params": params, "state": state}
         with ocp.StandardCheckpointer() as checkpointer:
-            checkpointer.save(folder / name, pickles[name])
+            checkpointer.save(folder / name, saved)
         (folder / name / "commit_success.txt").write_text("")  # it names the whole path
-    loop = make_loop()
-    pickles["pipelined"] = run_on(loop, loop.init(problem("")[0]), FIRST)
-    for name, value in pickles.items():
-        (folder / f"{name}.pickle").write_bytes(pickle.dumps(value))
-    digests = {name: digest(*go_on(name, pickles[name])) for name in OPTIMIZERS}
-    digests["pipelined"] = finish(pickles["pipelined"])
-    saved = unpickled(folder.name, "int8_none")
-    digests["offload"] = digest_with(pickles["offload"], saved)
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(saved))
+        digests[name] = digest(*go_on(name, saved))
     (folder / "digests.json").write_text(json.dumps(digests, indent=2) + "\n")
 
 

@@ -104,7 +104,7 @@ def test_amsgrads_maximum_is_taken_over():
     assert_close(updates, at(train(optax.amsgrad(0.1), params, grads)[2], REST))
 
 
-FORMATS = [("float32", "float32"), ("bfloat16", "bfloat16"), ("int8", None)]
+FORMATS = [("float32", "float32"), ("bfloat16", "bfloat16"), ("int8", "int8"), ("int8", None)]
 
 
 @pytest.mark.parametrize("new", FORMATS, ids=str)

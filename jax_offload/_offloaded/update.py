@@ -1,0 +1,286 @@
+"""`update` of `offloaded`: the wrapped update on the state's bits, cut into tasks."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jax_offload._core import trees
+from jax_offload._core.compat import DEVICE, has_effects, is_on_host, shard_like
+from jax_offload._core.dataflow import Dataflow, Node
+from jax_offload._core.program_cache import in_one_program
+from jax_offload._core.sharding import constrained, given_shardings, only_split
+from jax_offload._core.types import Arrays, Leaf, PyTree
+from jax_offload._core.warnings import warn
+from jax_offload._fused.host_params import require_applying
+from jax_offload._memory.placement import TINY
+from jax_offload._offloaded import schedule
+from jax_offload._offloaded.config import Config, is_half
+from jax_offload._offloaded.partition import Partition, is_large
+from jax_offload._state import rounding
+from jax_offload._state.offloaded_state import OffloadedState, is_offloaded, is_stored
+from jax_offload._streamed.inline import as_select, inline
+
+SCOPE = "jax_offload_offloaded"  # by which `explain` knows it
+_CONVERT = "jax_offload.convert_state(tx, state, params) makes a state for this transformation."
+
+
+def update(
+    config: Config,
+    updates: optax.Updates,
+    state: OffloadedState,
+    params: optax.Params | None = None,
+    **extra: object,
+) -> tuple[optax.Updates, OffloadedState]:
+    if not is_offloaded(state):
+        raise TypeError(f"state is a {type(state).__name__}, not that of `offloaded`. {_CONVERT}")
+    if config.master and params is None:
+        raise ValueError(
+            "params is None, but master=True needs them. Call tx.update(grads, state, params)."
+        )
+    paths, weights, _ = trees.named_leaves("params", params)
+    on_host = [
+        path
+        for path, x in zip(paths, weights, strict=True)
+        if isinstance(x, jax.Array) and is_on_host(x)
+    ]
+    require_applying(on_host, gives_final_update=True, may_be_fused=False)
+    grads, params, state = trees.unboxed((updates, params, state))
+    _check(config, state)
+    marks = jax.tree.map(
+        lambda x: x.with_bits(True) if is_stored(x) else False, state.inner, is_leaf=is_stored
+    )
+    sizes = jax.tree.map(lambda x: np.size(x) > TINY, state.arrays)
+    is_moved = jax.tree.leaves(OffloadedState(False, marks, sizes))  # type: ignore[arg-type]
+    leaves, structure = jax.tree.flatten(state)
+    bits, others = trees.chosen(leaves, is_moved)
+
+    def plain(*bits: jax.Array) -> PyTree:
+        state = jax.tree.unflatten(structure, trees.merged(is_moved, bits, others))
+        new_updates, state = _Update(config, state, grads).run(params, extra)
+        return state, new_updates
+
+    @jax.named_scope(SCOPE)
+    def run(bits: Arrays) -> PyTree:
+        positions = [k for k, moved in enumerate(is_moved) if moved]
+        large_grads = [x for x in jax.tree.leaves(grads) if np.size(x) > TINY]
+        state, new_updates = _in_tasks(config, plain, positions, large_grads, bits)
+        if config.sharding is None:
+            return state, new_updates
+        like = grads if params is None else params
+        return state, jax.tree.map_with_path(_brought_back, new_updates, like)
+
+    state, new_updates = in_one_program(run, list(map(jnp.asarray, bits)))
+    if trees.structure_of(new_updates) == trees.structure_of(grads):  # in NNX's boxes again
+        new_updates = trees.structure_of(updates).unflatten(jax.tree.leaves(new_updates))
+    return new_updates, state
+
+
+def _check(config: Config, state: OffloadedState) -> None:
+    """Bits are never read in another format."""
+    rounds = config.offload.moments == "bfloat16"
+    for path, x in jax.tree.leaves_with_path(state.inner, is_stored):
+        name = f"state.inner{jax.tree_util.keystr(path)}"
+        if is_stored(x) and x.bits.dtype != f"uint{8 * jnp.dtype(x.label).itemsize}":
+            raise ValueError(
+                f"{name} is {x.bits.dtype}, but it must hold bit patterns, which a cast or "
+                "arithmetic damages. Put the wrapper that does so inside `offloaded`."
+            )
+        if is_stored(x) and x.seen_as == jnp.float32 and (x.label == "bfloat16") != rounds:
+            raise ValueError(
+                f"{name} is in {x.label}, but moments is {config.offload.moments!r}. {_CONVERT}"
+            )
+    if set(state.arrays) - {f"remainder_{config.offload.remainder}" * bool(config.master)}:
+        raise ValueError(
+            f"The state has a {min(state.arrays)}, which these settings do not keep. {_CONVERT}"
+        )
+
+
+class _Update:
+    """On the device, with no thought of memory."""
+
+    def __init__(self, config: Config, state: OffloadedState, grads: optax.Updates) -> None:
+        self.config, self.state, self.grads = config, state, grads
+        self._arrays = itertools.count()
+
+    def _noise(self, like: jax.Array) -> jax.Array:
+        with jax.numpy_dtype_promotion("standard"):
+            return rounding.noise(
+                like, self.config.offload.seed, self.state.count, next(self._arrays)
+            )
+
+    def _split(self, tree: PyTree) -> PyTree:
+        """As the state is, which may be further than the parameters are."""
+        given = given_shardings(self.config.sharding, self.grads)
+        if not any(given) or tree is None:
+            return tree
+        shardings = trees.structure_of(self.grads).unflatten(given)
+        return jax.tree.map(lambda x, to: constrained(x, to), tree, shardings)
+
+    def run(
+        self, params: optax.Params, extra: dict[str, object]
+    ) -> tuple[optax.Updates, OffloadedState]:
+        config, state = self.config, self.state
+        grads, params = self._split(self.grads), self._split(params)
+        inner = jax.tree.map(
+            lambda x: x.decoded() if is_stored(x) else x, state.inner, is_leaf=is_stored
+        )
+        masters = self._masters(params) if config.master else params
+        updates, new = config.tx.update(config.widened(grads), inner, masters, **extra)
+        arrays = state.arrays
+        if config.master:
+            updates, arrays = self._rounded(updates, params, masters)
+        return updates, OffloadedState(
+            optax.safe_increment(state.count), self._encoded(new, inner), arrays
+        )
+
+    def _encoded(self, new: optax.OptState, old: optax.OptState) -> optax.OptState:
+        if trees.structure_of(new) != trees.structure_of(old):
+            raise ValueError(
+                "The transformation changes the structure of its state, which `offloaded` updates "
+                f"in place: from {jax.tree.structure(old)} to {jax.tree.structure(new)}."
+            )
+        paths, leaves, structure = trees.named_leaves("", new)
+        shardings = self.config.state_shardings(paths, list(map(np.shape, leaves)), self.grads)
+
+        def encode(path: str, x: Leaf, before: Leaf, stored: Leaf, sharding: object) -> Leaf:
+            if not is_stored(stored):
+                return x
+            if (x.shape, x.dtype) != (before.shape, before.dtype):
+                raise TypeError(
+                    f"The transformation turns its state{path} from {jax.typeof(before)} into "
+                    f"{jax.typeof(x)}, but `offloaded` updates it in place. Give it gradients of "
+                    "the parameters' dtype, or pass master=True."
+                )
+            if x is before:
+                return stored
+            x = _split_like(constrained(x, sharding), before)
+            uniform = self._noise(x) if stored.label != x.dtype.name else None
+            return stored.with_bits(rounding.to_bits(x, stored.label, uniform))
+
+        stored = jax.tree.leaves(self.state.inner, is_stored)
+        return structure.unflatten(
+            list(map(encode, paths, leaves, jax.tree.leaves(old), stored, shardings))
+        )
+
+    def _remainders(self) -> dict[str, jax.Array]:
+        named = (trees.named_leaves("params", tree) for tree in self.state.arrays.values())
+        return {
+            path: x for paths, leaves, _ in named for path, x in zip(paths, leaves, strict=True)
+        }
+
+    def _masters(self, params: optax.Params) -> optax.Params:
+        label, remainders = self.config.offload.remainder, self._remainders()
+        paths, leaves, structure = trees.named_leaves("params", params)
+
+        def master(path: str, param: Leaf) -> Leaf:
+            if label and path in remainders and is_half(param):
+                return param.astype(jnp.float32) + rounding.decode_remainder(
+                    remainders[path], label, param
+                )
+            return self.config.widened(param)
+
+        return structure.unflatten(list(map(master, paths, leaves)))
+
+    def _rounded(
+        self, updates: optax.Updates, params: optax.Params, masters: optax.Params
+    ) -> tuple[optax.Updates, dict[str, PyTree]]:
+        """As in docs/state.md: the remainder is taken against the sum that optax will make."""
+        label, remainders = self.config.offload.remainder, self._remainders()
+        names, leaves, _ = trees.named_leaves("params", params)
+        weights = dict(zip(names, zip(leaves, jax.tree.leaves(masters), strict=True), strict=True))
+
+        def step(path: str, update: Leaf) -> Leaf:
+            param, master = weights[path]
+            if bool(label and is_half(param)) != (path in remainders):
+                raise ValueError(
+                    f"The state was made for another dtype of {path}, or with no master. {_CONVERT}"
+                )
+            if not is_half(param):
+                return update
+            half, old = param.dtype, param.astype(jnp.float32)
+            master += update.astype(jnp.float32)
+            moved = rounding.round_to(half, master, None if label else self._noise(master))
+            update = rounding.round_to(half, moved - old)
+            if label:
+                moved = rounding.round_to(half, old + update)
+                uniform = None if label == "float32" else self._noise(master)
+                remainders[path] = rounding.encode_remainder(
+                    master - moved, label, moved, half, uniform
+                )
+            return update.astype(half)
+
+        paths, steps, structure = trees.named_leaves("params", updates)
+        updates = structure.unflatten(list(map(step, paths, steps)))
+        arrays = {}
+        for name, tree in self.state.arrays.items():
+            paths, _, structure = trees.named_leaves("params", tree)
+            arrays[name] = structure.unflatten([remainders[path] for path in paths])
+        return updates, arrays
+
+
+def _split_like(x: jax.Array, like: jax.Array) -> jax.Array:
+    """As far as Explicit axes go."""
+    ours, theirs = (only_split(jax.typeof(y).sharding) for y in (x, like))
+    return jax.sharding.reshard(x, theirs) if theirs.mesh.explicit_axes and ours != theirs else x
+
+
+def _brought_back(path: jax.tree_util.KeyPath, update: jax.Array, param: jax.Array) -> jax.Array:
+    """Where the state is split further than a parameter."""
+    update = _split_like(update, param)
+    is_hidden = jax.typeof(update).sharding.mesh.auto_axes and update.size
+    return shard_like(update, param, jax.tree_util.keystr(path)) if is_hidden else update
+
+
+def _in_tasks(
+    config: Config,
+    plain: Callable[..., PyTree],
+    positions: Sequence[int],
+    large_grads: Arrays,
+    bits: Arrays,
+) -> PyTree:
+    """`plain(*bits)` gives the new bits at these positions among its results."""
+    types = [jax.typeof(x).update(memory_space=DEVICE) for x in bits]
+    jaxpr, shapes = jax.make_jaxpr(plain, return_shape=True)(*types)
+
+    def graph(function: Callable[[Arrays], Arrays]) -> Dataflow:
+        return Dataflow(jax.make_jaxpr(lambda *xs: function(list(xs)))(*types))
+
+    def select(cond: Node, operands: Arrays) -> Arrays:
+        return as_select(cond, operands, [False] * len(operands))
+
+    with jax.numpy_dtype_promotion("standard"):
+        flow = graph(lambda xs: inline(jaxpr, xs, [False] * len(xs)))
+        if wrappers := [x for x in flow.nodes if _wraps_all_leaves(x, len(large_grads))]:
+            flow = graph(
+                functools.partial(flow.evaluate, evaluators=dict.fromkeys(wrappers, select))
+            )
+        pairs = zip(flow.arguments, positions, strict=True)
+        partition = Partition(flow, {x: k for x, k in pairs if flow.results[k] is not x})
+        if partition.most_large_results() >= len(large_grads) > 1:
+            warn(
+                "The transformation that jax_offload.offloaded wraps mixes all of its parameters' "
+                "state in one operation, so all of it is on the device at once during an update."
+            )
+        belongs_on_host = config.offload.mode != "off" and not config.offload.device_budget
+        in_tasks = functools.partial(partition.evaluate, belongs_on_host=belongs_on_host)
+        results = (
+            schedule.run(graph(in_tasks), bits, large_grads)
+            if any(map(is_on_host, bits))
+            else in_tasks(bits)
+        )
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _wraps_all_leaves(node: Node, large_leaves: int) -> bool:
+    """As optax.apply_if_finite does. It would be one task, so both branches are computed."""
+    is_plain = node.name == "cond" and node.eqn.params.get("branches_platforms") is None
+    return (
+        is_plain
+        and not has_effects(node.eqn)
+        and sum(map(is_large, node.outputs)) >= large_leaves > 1
+    )

@@ -1,0 +1,262 @@
+"""The master, the formats, meshes, frameworks and checkpoints of `offloaded`, and its refusals."""
+
+import pickle
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+from helpers import (
+    HALVES,
+    as_float32,
+    assert_close,
+    assert_offloaded,
+    assert_same_bits,
+    at,
+    gradients,
+    random_tree,
+    snapshot,
+    train,
+)
+from wrapped import SHAPES, in_small_slices, offloaded_run, on_the_host, run  # noqa: F401
+
+import jax_offload as jo
+from jax_offload._offloaded import schedule
+
+ADAM = optax.adamw(optax.linear_schedule(1e-2, 1e-3, 4))
+
+
+def problem(dtype=jnp.float32, steps=3):
+    return random_tree(0, SHAPES, dtype), gradients(steps, SHAPES, dtype)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    "tx",
+    [optax.adamw(1e-5), optax.contrib.schedule_free_adamw(1e-4)],
+    ids=["adamw", "schedule-free"],
+)
+def test_a_master_follows_optax_in_float32(tx, dtype):
+    params, grads = problem(dtype, 5)
+    new, state = offloaded_run(jo.offloaded(tx, master=True), params, grads)
+    assert_offloaded(jo.offloaded(tx, master=True).init(params))
+    assert {x.dtype for x in jax.tree.leaves(new)} == {jnp.dtype(dtype)}
+    expected = train(tx, as_float32(params), as_float32(grads))[0]
+    assert_close(jo.master_params(snapshot(state), new), expected, 5e-7)
+
+
+@pytest.mark.parametrize("remainder", ["bfloat16", "int8", None])
+def test_small_steps_add_up_with_any_remainder(remainder):
+    tx = jo.offloaded(optax.sgd(1.1e-4), master=True, offload=jo.Offload(remainder=remainder))
+    new, state, _ = train(
+        tx, jnp.ones((64, 64), jnp.bfloat16), jnp.ones((300, 64, 64), jnp.bfloat16)
+    )
+    master = np.float64(jo.master_params(state, new))
+    assert master.std() > 0
+    assert abs(master.mean() - (1 - 300 * 1.1e-4)) < 4 * master.std() / 64 + 1e-5
+
+
+def test_half_precision_with_no_word_on_a_master_warns():
+    params, grads = problem(jnp.bfloat16)
+    with pytest.warns(jo.OffloadWarning, match="master=True.*master=False"):
+        jo.offloaded(ADAM).init(params)
+    actual = offloaded_run(jo.offloaded(ADAM, master=False), params, grads)[0]
+    assert_close(actual, train(ADAM, params, grads)[0], 2**-7)
+
+
+def test_bfloat16_state_is_unbiased_and_its_noise_does_not_depend_on_the_slices(monkeypatch):
+    tx = jo.offloaded(optax.ema(0.999, debias=False), offload=jo.Offload(moments="bfloat16"))
+    params, grads = jnp.ones((4, 32, 64)), jnp.ones((40, 4, 32, 64))
+    state = offloaded_run(tx, params, grads)[1]
+    ema = np.float64(jo.convert_state(optax.ema(0.999), state, params).ema)
+    assert abs(ema.mean() - (1 - 0.999**40)) < 4 * ema.std() / 90
+    assert (ema[0] != ema[1]).mean() > 0.5
+    monkeypatch.setattr(schedule, "_LEAST", 1 << 20)
+    assert_same_bits(offloaded_run(tx, params, grads)[1], state)
+
+
+@pytest.mark.parametrize(
+    "other", [ADAM, jo.adamw(optax.linear_schedule(1e-2, 1e-3, 4))], ids=["optax", "ours"]
+)
+def test_it_takes_over_a_run_and_gives_it_back(other):
+    (params, grads), tx = problem(steps=6), jo.offloaded(ADAM)
+    expected, state = train(ADAM, params, grads)[0], other.init(params)
+    for first, current in zip((0, 2, 4), (other, tx, other), strict=True):
+        state = jo.convert_state(current, state, params)
+        params, state, _ = train(current, params, at(grads, slice(first, first + 2)), state)
+    assert_close(params, expected)
+
+
+def test_the_master_goes_over_with_the_state():
+    params, grads = problem(jnp.bfloat16)
+    params, state, _ = train(jo.adamw(1e-4), params, grads)
+    expected = snapshot(jo.master_params(state, params))
+    for remainder, tolerance in (("float32", 0), ("int8", 2**-15)):
+        offload = jo.Offload(moments="bfloat16", remainder=remainder)
+        for tx in (jo.offloaded(optax.adamw(1e-4), master=True, offload=offload), jo.adamw(1e-4)):
+            state = jo.convert_state(tx, state, params)
+            assert_close(jo.master_params(state, params), expected, tolerance)
+
+
+def test_state_with_no_place_is_not_dropped_in_silence():
+    params, tx = problem()[0], jo.offloaded(optax.rmsprop(0.1))
+    with pytest.warns(
+        jo.OffloadWarning, match=r"no place for the state's ScaleByRmsState.nu\['embed'\]"
+    ):
+        jo.convert_state(jo.offloaded(optax.sgd(0.1, 0.9)), tx.init(params), params)
+
+
+def test_it_resumes_from_orbax_and_from_a_pickle(tmp_path):
+    jo.register_with_orbax()
+    tx, (params, grads) = (
+        jo.offloaded(optax.adafactor(0.1, momentum=0.9), master=True),
+        problem(jnp.bfloat16),
+    )
+    params, state, _ = train(tx, params, grads)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "1", state)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "1", jo.abstract_state(tx, params))
+    loaded = jo.convert_state(tx, pickle.loads(pickle.dumps(snapshot(state))), params)
+    expected = train(tx, params, grads, state)
+    for other in (restored, loaded):
+        assert_offloaded(other)
+        assert_same_bits(train(tx, params, grads, other), expected)
+
+
+def test_init_is_the_same_eagerly_under_jit_and_in_the_abstract():
+    tx, params = (
+        jo.offloaded(optax.contrib.schedule_free_adamw(0.1), master=True),
+        problem(jnp.bfloat16)[0],
+    )
+    state = tx.init(params)
+    assert_same_bits(jax.jit(tx.init)(params), state)
+    for x, like in zip(*map(jax.tree.leaves, (state, jo.abstract_state(tx, params))), strict=True):
+        assert (x.shape, x.dtype, x.sharding.memory_kind) == (
+            like.shape,
+            like.dtype,
+            like.sharding.memory_kind,
+        )
+
+
+def test_eagerly_and_under_vmap():
+    tx, (params, grads) = jo.offloaded(ADAM), problem()
+    expected = jax.vmap(lambda g: ADAM.update(g, ADAM.init(params), params)[0])(grads)
+    for state in (tx.init(params), on_the_host(tx.init(params))):
+        assert_close(tx.update(at(grads, 0), state, params)[0], at(expected, 0))
+    states = jax.vmap(tx.init)(grads)
+    assert_close(jax.jit(jax.vmap(tx.update, (0, 0, None)))(grads, states, params)[0], expected)
+
+
+def test_a_callback_on_the_state_runs_once():
+    seen = []
+
+    def log(updates, _):
+        jax.debug.callback(lambda x: seen.append(x.sum()), updates["stack"])
+        return updates
+
+    tx, (params, grads) = optax.chain(optax.trace(0.5), optax.stateless(log)), problem(steps=2)
+    offloaded_run(jo.offloaded(tx), params, grads)
+    jax.effects_barrier()
+    first, second = grads["stack"].sum((1, 2, 3))
+    np.testing.assert_allclose(seen, [first, second + first / 2], rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit], ids=lambda x: x.name
+)
+@pytest.mark.parametrize("replicated", [False, True])
+def test_on_a_mesh(kind, replicated):
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("x",), axis_types=(kind,))
+    specs = dict(bias=jax.P(), embed=jax.P(), matrix=jax.P("x"), stack=jax.P(None, "x"))
+    sharding = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs)
+    inner, (params, grads) = optax.contrib.schedule_free_adamw(0.1), jax.device_get(problem())
+    expected, tx = train(inner, params, grads)[0], jo.offloaded(inner, sharding=sharding)
+    with jax.set_mesh(mesh):
+        params = jax.device_put(params, jax.P() if replicated else sharding)
+        actual, state = offloaded_run(tx, params, grads)
+    assert_close(actual, expected)
+    assert state.inner.z["stack"].bits.sharding.shard_shape(SHAPES["stack"]) == (4, 12, 64)
+    assert actual["stack"].sharding.is_equivalent_to(params["stack"].sharding, 3)
+
+
+def test_in_flax_and_equinox():
+    def with_nnx(tx):
+        model = nnx.Linear(40, 40, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        step = nnx.jit(
+            lambda m, o: o.update(m, nnx.grad(lambda m: m(jnp.ones(40)).std())(m)), donate_argnums=1
+        )
+        for _ in range(2):
+            step(model, optimizer)
+        return model.kernel[...]
+
+    def with_linen(tx):
+        state = TrainState.create(apply_fn=None, params=problem()[0], tx=tx)
+        step = jax.jit(lambda state: state.apply_gradients(grads=state.params), donate_argnums=0)
+        return step(step(state)).params
+
+    def with_equinox(tx):
+        @eqx.filter_jit(donate="all")
+        def step(model, state):
+            updates, state = tx.update(
+                eqx.filter_grad(lambda m: m(jnp.ones(40)).std())(model),
+                state,
+                eqx.filter(model, eqx.is_array),
+            )
+            return eqx.apply_updates(model, updates), state
+
+        model = eqx.nn.MLP(40, 40, 40, 1, key=jax.random.key(0))
+        return step(*step(model, tx.init(eqx.filter(model, eqx.is_array))))[0].layers[1].weight
+
+    for steps in (with_nnx, with_linen, with_equinox):
+        assert_close(steps(jo.offloaded(ADAM, master=True)), steps(ADAM))
+
+
+def test_an_update_that_needs_all_the_state_at_once_warns():
+    tx, (params, grads) = optax.flatten(optax.adam(0.1)), problem()
+    with pytest.warns(jo.OffloadWarning, match="all of it is on the device at once"):
+        assert_close(offloaded_run(jo.offloaded(tx), params, grads)[0], train(tx, params, grads)[0])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (dict(offload="cpu"), "host threads"),
+        (dict(offload=jo.Offload(cpu_share=0.5)), "host threads"),
+        (dict(offload=jo.Offload(moments="int8")), "int8 moments"),
+        (dict(offload=jo.Offload(sums="bfloat16")), "bfloat16 sums"),
+        (dict(master="yes"), "master is 'yes'"),
+        (dict(tx=optax.adam), "tx is a function"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_bad_settings_are_refused(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jo.offloaded(**dict(tx=ADAM) | arguments)
+
+
+def test_a_state_that_is_not_its_own_is_refused():
+    params, tx = problem(jnp.bfloat16)[0], jo.offloaded(ADAM, master=True)
+    rounding = jo.offloaded(ADAM, master=True, offload=jo.Offload(moments="bfloat16"))
+    plain = jo.offloaded(ADAM, master=False)
+    for current, state, message in [
+        (tx, ADAM.init(params), "not that of `offloaded`"),
+        (tx, rounding.init(params), "is in bfloat16, but moments is 'float32'"),
+        (tx, as_float32(snapshot(tx.init(params))), "must hold bit patterns"),
+        (tx, plain.init(as_float32(params)), "with no master"),
+        (plain, tx.init(params), "has a remainder_float32"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            current.update(params, state, params)
+    with pytest.raises(TypeError, match=r"from bfloat16\[37,33\] into float32"):
+        plain.update(as_float32(params), plain.init(params), params)
+    with pytest.raises(ValueError, match="params is None"):
+        tx.update(params, tx.init(params))
+    with pytest.raises(TypeError, match="cannot be differentiated"):
+        jax.grad(lambda g: plain.update(g, plain.init(jnp.ones(4096)), g)[0].sum())(jnp.ones(4096))
