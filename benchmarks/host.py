@@ -19,6 +19,7 @@ from harness import (
 from step_alone import COUNT, SQUARES
 
 import jax_offload as jo
+from jax_offload import _native
 
 
 def cpu_backend() -> None:
@@ -39,6 +40,26 @@ def cpu_backend() -> None:
             table.add("moving 28 B/param", seconds.pop("add") * 28 / 12)
             for name in seconds:
                 table.add(name, seconds[name], "optax", "moving 28 B/param")
+
+
+def host_formats() -> None:
+    """With a GPU in "cpu" mode, and else on the CPU backend, once for each instruction set."""
+    has_gpu = jax.default_backend() == "gpu"
+    shapes = SQUARES[: 24 if has_gpu else 2]
+    formats = [("float32", "float32"), ("bfloat16", "bfloat16"), ("int8", "bfloat16")]
+    formats += [("int8", "int8"), ("int8", None)]
+    for dtype in ("float32", "bfloat16"):
+        params, runs = random_leaves(shapes, dtype), {}
+        for moments, remainder in formats[: 3 if dtype == "float32" else None]:
+            tx = jo.adamw(1e-3, offload=jo.Offload("cpu", moments=moments, remainder=remainder))
+            name = f"{moments} moments" + f", remainder {remainder}" * (dtype != "float32")
+            runs[name] = stepper(tx, params, params)
+        for instructions in _native.instruction_sets()[:2]:
+            _native.use_instruction_set(instructions)
+            title = f"Host threads, {len(shapes)} {dtype} leaves of 4096 x 4096, {instructions}"
+            table = Rates(title, len(shapes) * 4096**2)
+            for name, seconds in in_turns(runs, 5).items():
+                table.add(name, seconds, next(iter(runs)))
 
 
 def torch_seconds(shapes: list[tuple[int, int]]) -> float:

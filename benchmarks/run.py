@@ -34,6 +34,8 @@ SUITES = {
     "compile_time": ("compile_time", "JAX's CUDA plugin"),
     "streamed_compile_time": ("compile_time", "JAX's CUDA plugin"),
     "cpu_backend": ("host", "nothing"),
+    "host_formats": ("host", "nothing"),
+    "remainders": ("remainders", "SmolLM2-135M from Hugging Face, and an hour of two cores"),
     "formats": ("convergence", "matplotlib"),
 }
 SHARES = {"streamed_32b": 0.96, "trainstream": 0.4}  # of the card, for JAX
