@@ -50,6 +50,12 @@ def given_shardings(sharding: PyTree, tree: PyTree) -> list[NamedSharding | None
     return [only_split(one) if isinstance(one, NamedSharding) else None for one in given]
 
 
+def has_hidden_axes(x: Leaf) -> bool:
+    """Whether it may be split over Auto axes, which its type does not show."""
+    mesh = jax.typeof(x).sharding.mesh
+    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+
+
 def shown_sharding(x: Leaf) -> NamedSharding | None:
     """A concrete array's own sharding, or a traced one's if its type tells all of it."""
     if not isinstance(x, jax.core.Tracer):
@@ -57,9 +63,7 @@ def shown_sharding(x: Leaf) -> NamedSharding | None:
         sharding = sharding and plain_sharding(sharding)
         return only_split(sharding) if isinstance(sharding, NamedSharding) else None
     sharding = jax.typeof(x).sharding
-    mesh = sharding.mesh
-    hidden = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
-    return None if hidden or not mesh.explicit_axes else only_split(sharding)
+    return None if has_hidden_axes(x) or not sharding.mesh.explicit_axes else only_split(sharding)
 
 
 def constrained(x: jax.Array, sharding: object) -> jax.Array:

@@ -12,19 +12,19 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 
+def is_box(node: object) -> bool:
+    """Whoever has a Variable of Flax NNX has imported it."""
+    return isinstance(node, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
+
+
 def unboxed(tree: PyTree) -> PyTree:
     """The same leaves in the same order, out of Flax NNX's Variables.
 
     nnx.Optimizer gives `init` Variables and `update` bare arrays, and it moves state that is
     wrapped like a sharded Variable to the device. Linen's boxes do neither, and stay.
     """
-    nnx = sys.modules.get("flax.nnx")  # whoever has a Variable has imported it
-    if nnx is None:
+    if "flax.nnx" not in sys.modules:
         return tree
-
-    def is_box(node: object) -> bool:
-        return isinstance(node, nnx.Variable)
-
     return jax.tree.map(lambda x: x.get_value() if is_box(x) else x, tree, is_leaf=is_box)
 
 

@@ -18,6 +18,7 @@ from jax_offload._core.axis_rules import Slicing, sum_dtype
 from jax_offload._core.barriers import barrier
 from jax_offload._core.compat import is_on_host
 from jax_offload._core.dataflow import Dataflow, Environment, Node, Value, upstream
+from jax_offload._core.sharding import has_hidden_axes
 from jax_offload._core.types import Arrays, PyTree
 from jax_offload._fused.waste import Placement
 from jax_offload._memory.scan import Order, Overwrite, Prefetch, StoreResult, scan_layers
@@ -125,11 +126,10 @@ class _Schedule:
     def _slicing(self, task: Node) -> Slicing | None:
         """Along the earliest axis, where a slice's bytes lie together."""
         largest, nbytes = max(self._fetched([task]), key=lambda x: x.nbytes), self._nbytes([task])
-        mesh = largest.aval.sharding.mesh
         is_told = any(
             x.primitive.name == "sharding_constraint" for x in task.eqn.params["jaxpr"].eqns
         )
-        if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes) and not is_told:
+        if has_hidden_axes(self.arrays[largest]) and not is_told:
             return None  # any axis may be split
         wanted = math.ceil(nbytes / _share_of(nbytes))
         for axis, length in enumerate(largest.aval.shape):

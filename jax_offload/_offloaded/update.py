@@ -13,7 +13,7 @@ from jax_offload._core import trees
 from jax_offload._core.compat import DEVICE, has_effects, is_on_host, shard_like
 from jax_offload._core.dataflow import Dataflow, Node
 from jax_offload._core.program_cache import in_one_program
-from jax_offload._core.sharding import constrained, given_shardings, only_split
+from jax_offload._core.sharding import constrained, given_shardings, has_hidden_axes, only_split
 from jax_offload._core.types import Arrays, Leaf, PyTree
 from jax_offload._core.warnings import warn
 from jax_offload._fused.host_params import require_applying
@@ -232,7 +232,7 @@ def _split_like(x: jax.Array, like: jax.Array) -> jax.Array:
 def _brought_back(path: jax.tree_util.KeyPath, update: jax.Array, param: jax.Array) -> jax.Array:
     """Where the state is split further than a parameter."""
     update = _split_like(update, param)
-    is_hidden = jax.typeof(update).sharding.mesh.auto_axes and update.size
+    is_hidden = has_hidden_axes(update) and update.size
     return shard_like(update, param, jax.tree_util.keystr(path)) if is_hidden else update
 
 

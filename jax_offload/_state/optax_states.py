@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
+from jax_offload._core.trees import is_box
 from jax_offload._core.types import Leaf, PyTree
 from jax_offload._state.offloaded_state import find_offloaded, is_stored, unwrapped
 from jax_offload._state.state import is_ours
@@ -61,7 +62,9 @@ def map_parts(
         if hasattr(node, "_fields"):
             owner, place = type(node).__name__, ""
         return jax.tree.map_with_path(
-            lambda path, child: visit(child, group, owner, place + jax.tree_util.keystr(path)),
+            lambda path, child: visit(
+                child, group, owner, place if is_box(node) else place + jax.tree_util.keystr(path)
+            ),
             node,
             is_leaf=lambda child: child is not node,
         )

@@ -18,9 +18,10 @@ from jax.interpreters import ad
 from jax_offload._core.abi import Direction
 from jax_offload._core.axis_rules import Slicing, sum_dtype
 from jax_offload._core.barriers import barrier
-from jax_offload._core.compat import is_on_host, scan_sections
+from jax_offload._core.compat import is_on_host, scan_sections, shard_like
 from jax_offload._core.dataflow import Environment, Node, Value
 from jax_offload._core.jaxprs import in_context_of
+from jax_offload._core.sharding import has_hidden_axes
 from jax_offload._core.types import Arrays, PyTree
 from jax_offload._fused.decision import Condition
 from jax_offload._memory.placement import is_for_gpu
@@ -240,7 +241,8 @@ class Emitter:
         )
         if self.loop.scan:
             self.arrays.write(self.loop.scan.outputs[:carried], carry)
-        self.arrays.write((x for x, _ in self.carried), stacks)
+        for (value, _), stack in zip(self.carried, stacks, strict=True):
+            self.arrays[value] = self._split_as_before(value, stack)
         for moved, arrays in zip(movers[1:], stored, strict=True):
             self.arrays.write((x for x, _ in moved.new), arrays)
         for (value, axis), y in zip(self.stacked, ys, strict=True):
@@ -249,6 +251,13 @@ class Emitter:
             self.arrays[value] = (
                 total if total.dtype == value.aval.dtype else total.astype(value.aval.dtype)
             )
+
+    def _split_as_before(self, value: Value, stack: jax.Array) -> jax.Array:
+        """On Auto axes, XLA would split a new stack of weights as their state is split."""
+        old = self.homes.old[value]
+        if old.argument is None or not has_hidden_axes(stack):
+            return stack
+        return shard_like(stack, self.arrays[old], f"argument {old.argument}")
 
     def _late_transfers(
         self, given: list[tuple[_Moved, Arrays]], index: jax.Array

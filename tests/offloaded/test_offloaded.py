@@ -218,6 +218,13 @@ def test_in_flax_and_equinox():
         assert_close(steps(jo.offloaded(ADAM, master=True)), steps(ADAM))
 
 
+def test_the_average_of_an_nnx_models_weights_can_be_taken_out():
+    params, inner = nnx.state(nnx.Linear(40, 40, rngs=nnx.Rngs(0))), optax.ema(0.75, debias=False)
+    tx = jo.offloaded(inner)
+    state = jo.convert_state(inner, tx.update(params, tx.init(params))[1], params)
+    assert_close(state.ema["kernel"][...], params["kernel"][...] / 4)
+
+
 def test_an_update_that_needs_all_the_state_at_once_warns():
     tx, (params, grads) = optax.flatten(optax.adam(0.1)), problem()
     with pytest.warns(jo.OffloadWarning, match="all of it is on the device at once"):

@@ -115,6 +115,7 @@ def test_sharded_state_on_the_host(kind, accumulate):
         step, state = jo.streamed(step_of(loss, tx)), state._replace(arrays=arrays)
         actual = train(step, layers, state, batches(4))
     assert_same_run(actual, expected)
+    assert actual[0].sharding.is_fully_replicated
 
 
 @pytest.mark.compiled
