@@ -22,10 +22,11 @@ def _with_remainder(param: jax.Array, bits: jax.Array | None, dtype: str) -> jax
     weight = param.astype(jnp.float32)
     if bits is None:
         return weight
-    if (sharding := jax.typeof(weight).sharding).mesh.explicit_axes:
-        traced = isinstance(weight, jax.core.Tracer)
-        bits = jax.sharding.reshard(bits, sharding if traced else weight.sharding)
-    return weight + decode_remainder(bits, dtype, param)
+    if not (sharding := jax.typeof(weight).sharding).mesh.explicit_axes:
+        return weight + decode_remainder(bits, dtype, param)
+    sharding = sharding if isinstance(weight, jax.core.Tracer) else weight.sharding
+    bits, param = jax.sharding.reshard((bits, param), only_split(sharding))  # to read their bits
+    return weight + jax.sharding.reshard(decode_remainder(bits, dtype, param), sharding)
 
 
 def _layer_by_layer(param: jax.Array, bits: jax.Array | None, dtype: str) -> jax.Array:
