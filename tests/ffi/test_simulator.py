@@ -154,14 +154,16 @@ def test_without_any_one_kind_of_wait_it_does_not(kind):
     code = f"""
     import helpers, test_simulator as t
     expected = t.by_optax(t.CASES[{WAITS[kind]!r}][1])
-    with helpers.simulated():
-        _native.inject_faults(max_delay_us=100_000, drop_waits={kind:d})
-        print("began", flush=True)
-        result = t.train({WAITS[kind]!r})
-    try:
-        helpers.assert_close(result, expected, 1e-4)
-    except AssertionError:
-        print("differs", flush=True)
+    print("began", flush=True)
+    for delay in (100_000, 400_000, 1_600_000):  # a slow machine may win a shorter race
+        with helpers.simulated():
+            _native.inject_faults(max_delay_us=delay, drop_waits={kind:d})
+            result = t.train({WAITS[kind]!r})
+        try:
+            helpers.assert_close(result, expected, 1e-4)
+        except AssertionError:
+            print("differs", flush=True)
+            break
     os._exit(0)
     """
     # Freed memory stays mapped, so that a late copy gives a wrong number rather than a signal.

@@ -1,6 +1,7 @@
 // Storing and fetching layers, as a scan and its backward pass do.
 #include "memory/transfer.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "memory/bounce_buffer.h"
@@ -49,6 +50,26 @@ struct Scan {
     cudaStreamSynchronize(stream);
   }
 };
+
+// One buffer takes each layer in turn, and gives it back with a hundred added.
+bool exchanges(Scan& scan, cudaStream_t stream) {
+  int32_t other_token;
+  enqueue_work(stream, [&] {
+    for (int i = 0; i < kLayers; ++i) scan.stack[i].fill(i);
+  });
+  for (int i = 0; i <= kLayers; ++i) {
+    Transfer store = scan.transfer(Direction::kToHost, scan.fetched, nullptr, i - 1);
+    Transfer fetch = scan.transfer(Direction::kToDevice, scan.fetched, nullptr, i);
+    store.is_exchange = fetch.is_exchange = true;
+    fetch.token = &other_token;
+    for (const Transfer& half : {store, fetch}) cuda::copy_start(half, scan.guard, stream);
+    for (const Transfer& half : {store, fetch}) cuda::copy_done(half, stream);
+    enqueue_work(stream, [&] { scan.fetched.fill(scan.fetched[0] + 100); });
+  }
+  cudaStreamSynchronize(stream);
+  int32_t expected = 100;
+  return std::ranges::all_of(scan.stack, [&](const Layer& x) { return x.back() == expected++; });
+}
 
 // The layer's kernel ends only once the copy has, so a copy that waited for the kernel would hang.
 bool overlaps(Scan& scan, cudaStream_t stream) {
@@ -127,6 +148,7 @@ void test_transfers() {
       std::vector<int32_t> inputs(kLayers);
       std::iota(inputs.rbegin(), inputs.rend(), first);
       expect(scan.seen == inputs, "every layer's input, last first");
+      expect(exchanges(scan, xla), "each layer stored before the next takes its buffer");
     }
   });
   expect(cuda::borrowed_bytes()["activations"] == sizeof(scan.stack), "one stack's bytes");

@@ -106,6 +106,8 @@ const Case kCases[] = {
      kAll & ~(1 << kSum)},
     {"host weights", {.cpu_share = 1, .host = kTwoWorkers, .slices = 1}, kAll}};
 
+const Case &kByThreads = kCases[4], &kInPlaceByThreads = kCases[std::size(kCases) - 1];
+
 void asynchronous_call(Model& model, const Case& given, int call, cudaStream_t xla) {
   enqueue_work(xla, [&model, call] { model.prepare(call); });
   cuda::AbortGuard guard;
@@ -147,7 +149,7 @@ void test_host_weights_need_no_copy_stream(const Model& plain, cudaStream_t xla)
   enqueue(device.to_host, other_update);
   const int64_t buffers = counters[kCacheHits] + counters[kCacheMisses];
   const Model model = after_one_step([&](Model& model, int call) {
-    asynchronous_call(model, kCases[7], call, xla);
+    asynchronous_call(model, kInPlaceByThreads, call, xla);
     cudaStreamSynchronize(xla);
   });
   done.set_value();
@@ -165,7 +167,7 @@ void test_failures(cudaStream_t xla) {
     cuda::AbortGuard guard;  // of a program that fails before the wait
     cuda::start(model->call(given.on_host, given.flags), given.transport, guard, xla);
   }
-  for (const Case& given : {kCases[4], kCases[7]}) {
+  for (const Case& given : {kByThreads, kInPlaceByThreads}) {
     for (const int64_t chunk : {0, 7, -1}) {
       Model model;
       faults.failing_chunk = chunk;

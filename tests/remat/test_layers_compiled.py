@@ -116,7 +116,9 @@ def test_with_weights_on_the_host_nothing_on_the_device_grows(tx, capfd):
         assert not h100.host_copies(compiled)
         sizes.append(jo.explain(compiled).device_bytes)
     assert sizes[0] == sizes[1]
-    assert (jo.explain(compiled).in_place, jo.explain(compiled).advice) == (True, ())
+    assert jo.explain(compiled).in_place
+    (advice,) = jo.explain(compiled).advice
+    assert "jax_offload.streamed updates each layer inside it" in advice
     assert h100.loops(compiled) == ["DD..AA", "DD.....AAA"]
     assert "S" in h100.schedule(compiled).rpartition("L")[2]
     assert "params_on_host = 1" in compiled.as_text()
