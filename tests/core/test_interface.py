@@ -71,6 +71,7 @@ import jax_offload
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "named"),
     [

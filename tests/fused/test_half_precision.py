@@ -24,6 +24,7 @@ import jax_offload as jo
 MIXED = dict(bias=jnp.float32, odd=jnp.float16, wide=jnp.bfloat16)
 
 
+@pytest.mark.slow
 @modes()
 @pytest.mark.parametrize("dtype", HALVES)
 def test_steps_too_small_to_move_a_weight_add_up_in_its_master(dtype, mode):

@@ -40,6 +40,7 @@ def transformation(first, second, early, late, loops):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*on the device at once")
 @settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(chains, chains, st.sampled_from(list(SHARED)), st.sampled_from(list(SHARED)), st.booleans())

@@ -74,6 +74,7 @@ def test_a_device_budget_keeps_that_much_on_the_device():
     assert h100.host_bytes(state) == 8 * 2 * 64 * 2048 * 1024
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit], ids=lambda x: x.name
 )

@@ -188,6 +188,7 @@ def moved(tx, steps=6):
     )
 
 
+@pytest.mark.slow
 @rules
 @pytest.mark.parametrize(("moments", "remainder"), FORMATS)
 def test_each_format_stays_near_float32(rule, moments, remainder):
@@ -196,6 +197,7 @@ def test_each_format_stays_near_float32(rule, moments, remainder):
     assert 0.99 < np.corrcoef(compact, moved(make()))[0, 1] < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "settings"),
     [("lion", {}), ("lion", dict(mode="cpu")), ("lion", dict(cpu_share=0.5)), ("muon", {})],

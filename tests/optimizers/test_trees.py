@@ -47,6 +47,7 @@ def test_trees_with_holes_follow_optax(tree, step):
     assert jo.metrics(state).count == 1
 
 
+@pytest.mark.slow
 @modes()
 def test_there_is_no_limit_on_the_number_of_leaves(mode):
     rng = np.random.default_rng(0)

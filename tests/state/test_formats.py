@@ -161,6 +161,7 @@ def test_rounding_of_moments_is_unbiased(g, moments):
     assert_unbiased(np.asarray(state.nu)[:, others], 0.001 * g * g)
 
 
+@pytest.mark.slow
 @modes()
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("remainder", ["bfloat16", "int8", None])

@@ -107,6 +107,7 @@ def test_amsgrads_maximum_is_taken_over():
 FORMATS = [("float32", "float32"), ("bfloat16", "bfloat16"), ("int8", "int8"), ("int8", None)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("new", FORMATS, ids=str)
 @pytest.mark.parametrize("old", FORMATS, ids=str)
 def test_every_format_converts_to_every_other(old, new):

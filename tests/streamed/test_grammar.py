@@ -60,6 +60,7 @@ def test_each_operation_along_the_layers(name):
     check(make_step([], [(name, 0)], [(name, 0)], [(0, False)], True))
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     before=chains,

@@ -15,8 +15,12 @@ from steps import (
 
 import jax_offload as jo
 
+QUICK = "scanned", "unrolled", "encoder and decoder", "adapters"
 
-@pytest.mark.parametrize("name", MODELS)
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x not in QUICK)) for x in MODELS]
+)
 def test_it_trains_as_the_plain_step_does_with_optax(name):
     model = MODELS[name]
     ours, theirs = (optimizer_for(name, make(1e-2, eps=1e-3)) for make in (jo.adamw, optax.adamw))

@@ -60,6 +60,7 @@ def test_a_shard_map(around):
     assert_same_run(*(train(f, params, tx.init(params)) for f in (jo.streamed(step), step)))
 
 
+@pytest.mark.slow
 @pytest.mark.compiled
 @pytest.mark.parametrize("around", [around_the_gradient, around_the_step])
 def test_a_shard_map_holds_no_stack(around):
@@ -118,6 +119,7 @@ def test_sharded_state_on_the_host(kind, accumulate):
     assert actual[0].sharding.is_fully_replicated
 
 
+@pytest.mark.slow
 @pytest.mark.compiled
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda x: x.name)
 def test_sharded_state_is_updated_in_place(kind):

@@ -104,6 +104,7 @@ THEIRS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OURS)
 def test_ours_on_host_weights(name):
     assert_same_run(*runs(MODEL, OURS[name], calls=5))
@@ -222,6 +223,7 @@ SCHEDULES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_the_gpus_schedule_gives_the_same_whatever_the_delays(name):
     (tx, options), model = SCHEDULES[name], MODELS.get(name, MODEL)
