@@ -34,6 +34,21 @@ def part_shape(shape: Shape, axis: int, parts: int) -> Shape:
     return tuple(n // parts if k == axis else n for k, n in enumerate(shape))
 
 
+def part_of(x: jax.Array, axis: int | None, parts: int, index: jax.Array) -> jax.Array:
+    """With no axis, all of it."""
+    if axis is None:
+        return x
+    extent = x.shape[axis] // parts
+    return jax.lax.dynamic_slice_in_dim(
+        x, index * extent, extent, axis, allow_negative_indices=False
+    )
+
+
+def with_part(x: jax.Array, part: jax.Array, axis: int, index: jax.Array) -> jax.Array:
+    first = index * part.shape[axis]
+    return jax.lax.dynamic_update_slice_in_dim(x, part, first, axis, allow_negative_indices=False)
+
+
 def _shapes(eqn: JaxprEqn) -> tuple[list[Shape], Shape]:
     """Of the operands, and of the first result."""
     *operands, result = (getattr(x.aval, "shape", ()) for x in (*eqn.invars, eqn.outvars[0]))

@@ -31,7 +31,7 @@ def _not_last(path: str) -> ValueError:
     )
 
 
-def _not_applied(path: str) -> ValueError:
+def not_applied(path: str) -> ValueError:
     return ValueError(
         f"{path} is in host memory, where optax.apply_updates would be very slow. In place of "
         "tx.update, call params, state = jax_offload.apply_gradients(tx, grads, state, params). "
@@ -55,14 +55,11 @@ def applying(paths: Sequence[str], params: Sequence[Leaf]) -> Iterator[None]:
         _applying.reset(token)
 
 
-def require_applying(
-    paths: Collection[str], *, gives_final_update: bool, may_be_fused: bool = True
-) -> None:
-    """Unless it `may_be_fused`, a loop must bring each layer, and the update sees no host array."""
+def require_applying(paths: Collection[str], *, gives_final_update: bool) -> None:
     if paths and not gives_final_update:
         raise _not_last(min(paths))
-    if paths and not (may_be_fused and _applying.get()):
-        raise _not_applied(min(paths))
+    if paths and not _applying.get():
+        raise not_applied(min(paths))
 
 
 def beside(path: str, grad: jax.Array, param_on_host: bool) -> jax.Array:
@@ -94,7 +91,7 @@ def check_step(spec: StepSpec, types: PyTree, *, on_gpu: bool) -> None:
         if not leaf.layout.param_on_host:
             continue
         if not leaf.fused:  # a trace that `applying` allowed was used again
-            raise _not_applied(leaf.layout.path)
+            raise not_applied(leaf.layout.path)
         if on_gpu and any(slot.memory_space != HOST for slot in slots):
             raise ValueError(
                 f"{leaf.layout.path} is in host memory and its state is not. Call tx.init after "

@@ -14,7 +14,7 @@ from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad
 
 from jax_offload._core.abi import Direction
-from jax_offload._core.axis_rules import Slicing, sum_dtype
+from jax_offload._core.axis_rules import Slicing, part_of, sum_dtype, with_part
 from jax_offload._core.barriers import barrier
 from jax_offload._core.compat import is_on_host
 from jax_offload._core.dataflow import Dataflow, Environment, Node, Value, upstream
@@ -23,7 +23,6 @@ from jax_offload._core.types import Arrays, PyTree
 from jax_offload._fused.waste import Placement
 from jax_offload._memory.scan import Order, Overwrite, Prefetch, StoreResult, scan_layers
 from jax_offload._memory.transfer import beside, copy_start, filled, layer_type
-from jax_offload._offloaded.slices import part_of
 
 # In bytes of state. A turn or a slice has about a 32nd of all, so that little is in transit and
 # the first fetch and the last store are short; but enough to repay a wait.
@@ -172,9 +171,7 @@ class _Schedule:
             def add(whole: jax.Array, value: Value) -> jax.Array:
                 part, axis = new[value], axes[value]
                 if axis is not None:
-                    return jax.lax.dynamic_update_slice_in_dim(
-                        whole, part, index * part.shape[axis], axis, allow_negative_indices=False
-                    )
+                    return with_part(whole, part, axis, index)
                 folded = task.operation.fold(task.outputs.index(value), whole, part)
                 return jax.lax.select(index == 0, part, folded)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from jax_offload._core.axis_rules import Axes, Slicing
+from jax_offload._core.axis_rules import Axes, Slicing, part_of
 from jax_offload._core.compat import scan_sections
 from jax_offload._core.dataflow import Dataflow, Environment, Node, Value
 from jax_offload._core.jaxprs import in_context_of
@@ -22,15 +22,6 @@ Demand = tuple[Value, int | None]  # a slice along that axis, or with None the w
 
 class MixesSlices(Exception):
     """The results cannot be computed in the slices that were asked for."""
-
-
-def part_of(x: jax.Array, axis: int | None, parts: int, index: jax.Array) -> jax.Array:
-    if axis is None:
-        return x
-    extent = x.shape[axis] // parts
-    return jax.lax.dynamic_slice_in_dim(
-        x, index * extent, extent, axis, allow_negative_indices=False
-    )
 
 
 @dataclasses.dataclass

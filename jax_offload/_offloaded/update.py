@@ -16,7 +16,7 @@ from jax_offload._core.program_cache import in_one_program
 from jax_offload._core.sharding import constrained, given_shardings, has_hidden_axes, only_split
 from jax_offload._core.types import Arrays, Leaf, PyTree
 from jax_offload._core.warnings import warn
-from jax_offload._fused.host_params import require_applying
+from jax_offload._fused.host_params import not_applied
 from jax_offload._memory.placement import TINY
 from jax_offload._offloaded import schedule
 from jax_offload._offloaded.config import Config, is_half
@@ -48,7 +48,8 @@ def update(
         for path, x in zip(paths, weights, strict=True)
         if isinstance(x, jax.Array) and is_on_host(x)
     ]
-    require_applying(on_host, gives_final_update=True, may_be_fused=False)
+    if on_host:  # which only a loop can bring, a layer at a time
+        raise not_applied(min(on_host))
     grads, params, state = trees.unboxed((updates, params, state))
     _check(config, state)
     marks = jax.tree.map(
@@ -119,7 +120,7 @@ class _Update:
         if not any(given) or tree is None:
             return tree
         shardings = trees.structure_of(self.grads).unflatten(given)
-        return jax.tree.map(lambda x, to: constrained(x, to), tree, shardings)
+        return jax.tree.map(constrained, tree, shardings)
 
     def run(
         self, params: optax.Params, extra: dict[str, object]

@@ -16,7 +16,7 @@ from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad
 
 from jax_offload._core.abi import Direction
-from jax_offload._core.axis_rules import Slicing, sum_dtype
+from jax_offload._core.axis_rules import Slicing, part_of, sum_dtype, with_part
 from jax_offload._core.barriers import barrier
 from jax_offload._core.compat import is_on_host, scan_sections, shard_like
 from jax_offload._core.dataflow import Environment, Node, Value
@@ -291,10 +291,7 @@ class Emitter:
 
         def read(item: Slice) -> jax.Array:
             stack = current[item] if item in current else self.arrays[item[0]]
-            extent = stack.shape[item[1]] // self.loop.parts
-            return jax.lax.dynamic_slice_in_dim(
-                stack, index * extent, extent, item[1], allow_negative_indices=False
-            )
+            return part_of(stack, item[1], self.loop.parts, index)
 
         layer = _Layer(self.body, self.arrays, index, read)
         for (mover, old, _), arrays in given:
@@ -320,10 +317,7 @@ class Emitter:
             layer[item]
 
         def write(stack: jax.Array, item: Slice) -> jax.Array:
-            first = index * layer[item].shape[item[1]]
-            return jax.lax.dynamic_update_slice_in_dim(
-                stack, layer[item], first, item[1], allow_negative_indices=False
-            )
+            return with_part(stack, layer[item], item[1], index)
 
         def fold(total: jax.Array, value: Value) -> jax.Array:
             part, node = layer[value, -1], self.body.computed[value, -1][0]
