@@ -70,6 +70,7 @@ nanobind_add_module(_native STABLE_ABI ${split_mode} NOMINSIZE NB_SUPPRESS_WARNI
   ffi/binding/module.cc
   ffi/core/range.cc
   ffi/cpu/cores.cc
+  ffi/cpu/locality.cc
   ffi/cpu/loop.cc
   ffi/cpu/pipeline.cc
   ffi/cpu/pool.cc

@@ -1,4 +1,9 @@
 // Compiled twice: for CUDA, and against ffi/simulator for the CPU backend.
+//
+// Whatever allocates, makes a stream or loads a kernel is done in XLA's initialize stage, after
+// which a program's devices meet. Later it could wait for a collective that waits for this device.
+#include <variant>
+
 #include "binding/decode.h"
 #include "binding/handlers.h"
 #include "cuda/kernels.h"
@@ -15,14 +20,35 @@ Addresses held_by(const Frame& frame) {
 
 void on_run(const Frame& frame, cudaStream_t stream) { run(frame.call(), stream); }
 
-void on_start(const Frame& frame, cudaStream_t stream, AbortGuard* guard) {
-  const Transport transport{
-      .ring = frame.integer("ring") != 0,
-      .cpu_share = frame.attribute<float>("cpu_share"),
-      .host = {static_cast<int>(frame.integer("threads")), frame.integer("chunk_bytes")},
-      .pcie_grid = static_cast<int>(frame.integer("pcie_grid")),
-      .slices = static_cast<int>(frame.integer("slices"))};
-  start(frame.call(), transport, *guard, stream);
+// What a start keeps for one run of its program.
+struct StartState {
+  [[maybe_unused]] static inline ffi::TypeId id = {};
+
+  template <class Resources>
+  const Resources& get() const {
+    if (const Resources* found = std::get_if<Resources>(&resources)) return *found;
+    throw std::runtime_error("XLA ran a call that it had not initialized");
+  }
+
+  std::variant<std::monostate, UpdateResources, TransferResources> resources;
+  AbortGuard guard;
+};
+
+Transport transport_of(const Frame& frame) {
+  const auto number = [&](const char* name) { return static_cast<int>(frame.integer(name)); };
+  return {.ring = number("ring") != 0,
+          .cpu_share = frame.attribute<float>("cpu_share"),
+          .host = {number("threads"), frame.integer("chunk_bytes"), number("devices")},
+          .pcie_grid = number("pcie_grid"),
+          .slices = number("slices")};
+}
+
+void initialize_start(const Frame& frame, StartState& state) {
+  state.resources = UpdateResources(frame.call(), transport_of(frame));
+}
+
+void on_start(const Frame& frame, cudaStream_t stream, StartState* state) {
+  start(frame.call(), transport_of(frame), state->get<UpdateResources>(), state->guard, stream);
 }
 
 void on_wait(const Frame& frame, cudaStream_t stream) {
@@ -34,8 +60,12 @@ void on_wait_slice(const Frame& frame, cudaStream_t stream) {
                   stream);
 }
 
-void on_copy_start(const Frame& frame, cudaStream_t stream, AbortGuard* guard) {
-  copy_start(frame.transfer(), *guard, stream);
+void initialize_copy_start(const Frame& frame, StartState& state) {
+  state.resources = TransferResources(frame.transfer());
+}
+
+void on_copy_start(const Frame& frame, cudaStream_t stream, StartState* state) {
+  copy_start(frame.transfer(), state->get<TransferResources>(), state->guard, stream);
 }
 
 void on_copy_done(const Frame& frame, cudaStream_t stream) { copy_done(frame.transfer(), stream); }
@@ -50,25 +80,27 @@ void on_zero(const Frame& frame, cudaStream_t stream) {
 
 struct WarningFlag {
   explicit WarningFlag(Device& device) : memory(sizeof(int32_t), device.ordinal, "staging") {}
-  int32_t* flag() const { return reinterpret_cast<int32_t*>(memory.data()); }
+  static int32_t* current() {
+    return reinterpret_cast<int32_t*>(per_device<WarningFlag>(Device::current()).memory.data());
+  }
 
   Pinned memory;
 };
 
 // The device sets the flag, and a later step reads it. So no step waits for the condition.
 void on_warn_if(const Frame& frame, cudaStream_t stream) {
-  int32_t* const flag = per_device<WarningFlag>(Device::current()).flag();
+  int32_t* const flag = WarningFlag::current();
   if (__atomic_exchange_n(flag, 0, __ATOMIC_RELAXED)) warn_of_lost_updates();
   raise_if(frame.buffer("condition").typed_data<int32_t>(), flag, stream);
 }
 
-template <auto Body, class... Guard>
+template <auto Body, class... State>
 ffi::Error handle(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes,
-                  cudaStream_t stream, Guard*... guard) {
+                  cudaStream_t stream, State*... state) {
   return as_error([&] {
     Device& device = Device::current();
     try {
-      Body(Frame(args, rets, attributes), stream, guard...);
+      Body(Frame(args, rets, attributes), stream, state...);
     } catch (...) {
       device.drain();  // XLA will free the buffers of what got halfway
       throw;
@@ -79,7 +111,7 @@ ffi::Error handle(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Diction
 #ifdef JO_SIMULATOR
 
 // The CPU backend runs each operation before the next, as the simulator's null stream does. It has
-// neither command buffers nor a state that ends with the program.
+// no command buffers, no initialize stage, and no state that ends with the program.
 template <auto Body>
 Stages stages() {
   XLA_FFI_DEFINE_HANDLER(
@@ -92,21 +124,30 @@ Stages captured_stages() {
   return stages<Body>();
 }
 
-template <auto Body>
-void unguarded(const Frame& frame, cudaStream_t stream) {
-  AbortGuard guard;
-  Body(frame, stream, &guard);
-  guard.dismiss();
+template <auto Initialize>
+Stages after(Stages stages) {
+  return stages;
 }
 
-template <auto Body>
-Stages guarded_stages() {
-  return stages<unguarded<Body>>();
+template <auto Initialize, auto Body>
+void start_at_once(const Frame& frame, cudaStream_t stream) {
+  StartState state;
+  Initialize(frame, state);
+  Body(frame, stream, &state);
+  state.guard.dismiss();
+}
+
+template <auto Initialize, auto Body>
+Stages start_stages() {
+  return stages<start_at_once<Initialize, Body>>();
 }
 
 #else
 
 auto bind_stream() { return bind_frame().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
+auto bind_initialize() {
+  return ffi::Ffi::BindInitialize().RemainingArgs().RemainingRets().Attrs();
+}
 
 template <auto Body>
 Stages stages() {
@@ -121,45 +162,63 @@ Stages captured_stages() {
   return {{"execute", kExecute}};
 }
 
-struct GuardState : AbortGuard {
-  static inline ffi::TypeId id = {};
-};
-
-ffi::ErrorOr<std::unique_ptr<GuardState>> prepare(ffi::RemainingArgs, ffi::RemainingRets,
-                                                  ffi::Dictionary) {
-  return std::make_unique<GuardState>();
+template <auto Initialize>
+ffi::Error initialize(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
+  return as_error(Initialize);
 }
 
-template <auto Body>
-Stages guarded_stages() {
+// The same stages, with `Initialize()` in front.
+template <auto Initialize>
+Stages after(Stages stages) {
+  XLA_FFI_DEFINE_HANDLER(kInitialize, initialize<Initialize>, bind_initialize());
+  stages["initialize"] = kInitialize;
+  return stages;
+}
+
+ffi::ErrorOr<std::unique_ptr<StartState>> prepare(ffi::RemainingArgs, ffi::RemainingRets,
+                                                  ffi::Dictionary) {
+  return std::make_unique<StartState>();
+}
+
+template <auto Initialize>
+ffi::Error initialize_state(ffi::RemainingArgs args, ffi::RemainingRets rets,
+                            ffi::Dictionary attributes, StartState* state) {
+  return as_error([&] { Initialize(Frame(args, rets, attributes), *state); });
+}
+
+template <auto Initialize, auto Body>
+Stages start_stages() {
   XLA_FFI_DEFINE_HANDLER(kPrepare, prepare,
                          ffi::Ffi::BindPrepare().RemainingArgs().RemainingRets().Attrs());
-  XLA_FFI_DEFINE_HANDLER(kExecute, (handle<Body, GuardState>),
-                         bind_stream().Ctx<ffi::Prepared<GuardState>>());
-  return {{"prepare", kPrepare}, {"execute", kExecute}};
+  XLA_FFI_DEFINE_HANDLER(kInitialize, initialize_state<Initialize>,
+                         bind_initialize().Ctx<ffi::Prepared<StartState>>());
+  XLA_FFI_DEFINE_HANDLER(kExecute, (handle<Body, StartState>),
+                         bind_stream().Ctx<ffi::Prepared<StartState>>());
+  return {{"prepare", kPrepare}, {"initialize", kInitialize}, {"execute", kExecute}};
 }
 
 #endif
 
 }  // namespace
 
+// A call with no initialize stage is in a program with a start.
 Handlers handlers() {
-  return {{"run", captured_stages<on_run>()},
-          {"start", guarded_stages<on_start>()},
+  return {{"run", after<Device::current>(captured_stages<on_run>())},
+          {"start", start_stages<initialize_start, on_start>()},
           {"wait", stages<on_wait>()},
           {"wait_slice", stages<on_wait_slice>()},
-          {"copy_start", guarded_stages<on_copy_start>()},
+          {"copy_start", start_stages<initialize_copy_start, on_copy_start>()},
           {"copy_done", stages<on_copy_done>()},
           {"claim", stages<do_nothing>()},
           {"release", stages<do_nothing>()},
-          {"zero", stages<on_zero>()},
-          {"warn_if", stages<on_warn_if>()}};
+          {"zero", after<Device::current>(stages<on_zero>())},
+          {"warn_if", after<WarningFlag::current>(stages<on_warn_if>())}};
 }
 
 #ifndef JO_SIMULATOR
-StateType abort_guard_type() {
-  static XLA_FFI_TypeInfo info = ffi::MakeTypeInfo<GuardState>();
-  return {&GuardState::id, &info};
+StateType start_state_type() {
+  static XLA_FFI_TypeInfo info = ffi::MakeTypeInfo<StartState>();
+  return {&StartState::id, &info};
 }
 #endif
 

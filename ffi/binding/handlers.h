@@ -22,7 +22,7 @@ Handlers cpu_handlers();
 // Only in a build with CUDA.
 namespace cuda {
 Handlers handlers();
-StateType abort_guard_type();
+StateType start_state_type();
 }  // namespace cuda
 
 // Only on Linux.

@@ -9,6 +9,7 @@
 #include "core/faults.h"
 #include "core/stats.h"
 #include "cpu/cores.h"
+#include "cpu/locality.h"
 #include "cpu/loop.h"
 
 #ifdef JO_CUDA
@@ -87,6 +88,11 @@ NB_MODULE(_native, module) {
   module.def("counters", read_counters, nb::call_guard<nb::gil_scoped_release>());
   module.def("available_cores", available_cores);
   module.def("quota_cores", quota_cores);
+  nb::class_<Locality>(module, "Locality")
+      .def_ro("node", &Locality::node)
+      .def_ro("cores", &Locality::cores)
+      .def_ro("threads", &Locality::threads);
+  module.def("locality_of", locality_of);
   module.def("instruction_sets", instruction_sets);
   module.def("use_instruction_set", use_instruction_set);
   module.def(
@@ -107,8 +113,8 @@ NB_MODULE(_native, module) {
       "cannot_register"_a = false);
 #ifdef JO_CUDA
   bind_pinned_memory(module);
-  module.def("abort_guard_type", [] {
-    const StateType type = cuda::abort_guard_type();
+  module.def("start_state_type", [] {
+    const StateType type = cuda::start_state_type();
     return std::map<std::string, nb::capsule>{{"type_id", nb::capsule(type.id)},
                                               {"type_info", nb::capsule(type.info)}};
   });

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <numeric>
 #include <thread>
 
 #include "core/portable.h"
@@ -24,15 +25,31 @@ int quota_in(const std::string& folder) {
   return quota > 0 && period > 0 ? static_cast<int>(ceil_div(quota, period)) : 0;
 }
 
-int affinity_cores() {
+}  // namespace
+
+std::vector<int> allowed_cores() {
+  std::vector<int> cores;
 #ifdef __linux__
-  cpu_set_t mask;
-  if (sched_getaffinity(getpid(), sizeof(mask), &mask) == 0) return CPU_COUNT(&mask);
+  if (cpu_set_t mask; sched_getaffinity(getpid(), sizeof(mask), &mask) == 0) {
+    for (int core = 0; core < CPU_SETSIZE; ++core) {
+      if (CPU_ISSET(core, &mask)) cores.push_back(core);
+    }
+    return cores;
+  }
 #endif
-  return std::max(1u, std::thread::hardware_concurrency());
+  cores.resize(std::max(1u, std::thread::hardware_concurrency()));
+  std::iota(cores.begin(), cores.end(), 0);
+  return cores;
 }
 
-}  // namespace
+void bind_to_cores([[maybe_unused]] const std::vector<int>& cores) {
+#ifdef __linux__
+  cpu_set_t mask;
+  CPU_ZERO(&mask);
+  for (const int core : cores) CPU_SET(core, &mask);
+  sched_setaffinity(0, sizeof(mask), &mask);
+#endif
+}
 
 int quota_cores(const std::string& root) {
   int cores = 0;
@@ -51,7 +68,7 @@ int quota_cores(const std::string& root) {
 
 int available_cores() {
   static const int quota = quota_cores();
-  return tighter(affinity_cores(), quota);
+  return tighter(allowed_cores().size(), quota);
 }
 
 }  // namespace jo

@@ -51,14 +51,18 @@ Pool& Pool::shared() {
 }
 
 std::vector<Worker*> Pool::workers(int count) {
-  if (count == 0) count = available_cores();
-  counters[kThreads] = count;
-  return helpers(count);
+  std::vector<Worker*> first = helpers(count);
+  counters[kThreads] = first.size();
+  return first;
 }
 
 std::vector<Worker*> Pool::helpers(int count) {
+  if (count == 0) count = locality_ ? locality_->threads : available_cores();
   std::lock_guard lock(mutex_);
-  while (std::ssize(workers_) < count) workers_.push_back(std::make_unique<Worker>());
+  while (std::ssize(workers_) < count) {
+    workers_.push_back(std::make_unique<Worker>());
+    if (locality_) workers_.back()->submit([this] { bind_to_cores(locality_->cores); });
+  }
   std::vector<Worker*> first;
   for (int i = 0; i < count; ++i) first.push_back(workers_[i].get());
   return first;

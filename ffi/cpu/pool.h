@@ -8,8 +8,11 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
+
+#include "cpu/locality.h"
 
 namespace jo {
 
@@ -34,16 +37,21 @@ class Worker {
 // Grows to the largest number of threads that was asked of it.
 class Pool {
  public:
-  // The one pool of this process, which all its devices share. A forked child gets a new one.
+  Pool() = default;
+  // Its workers stay on those cores, and by default there are as many as that share.
+  explicit Pool(Locality locality) : locality_(std::move(locality)) {}
+
+  // That of the CPU backend, whose tasks wait for no device. A forked child gets a new one.
   static Pool& shared();
 
   // The first `count` workers. Zero asks for as many as there are cores to run them.
   std::vector<Worker*> workers(int count);
 
-  // The first `count`, for work that is no update, and so not the size that is reported.
+  // The same for work that is no update, and so not the size that is reported.
   std::vector<Worker*> helpers(int count);
 
  private:
+  const std::optional<Locality> locality_ = std::nullopt;
   std::mutex mutex_;
   std::vector<std::unique_ptr<Worker>> workers_;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/faults.h"
+#include "cpu/cores.h"
 #include "cuda/kernels.h"
 
 namespace jo::cuda {
@@ -46,11 +47,17 @@ void queue_downloads(std::span<const Copy> copies, cudaStream_t stream) {
 Device& Device::current() {
   int ordinal;
   check(cudaGetDevice(&ordinal), "find the device");
-  std::lock_guard lock(devices_mutex);
-  for (Device* device : devices) {
-    if (device->ordinal == ordinal) return *device;
-  }
-  return *devices.emplace_back(new Device(ordinal));  // making streams is allowed in a capture
+  return per_ordinal<Device>(ordinal, [&] {
+    Device* const device = new Device(ordinal);
+    std::lock_guard lock(devices_mutex);
+    return devices.emplace_back(device);
+  });
+}
+
+Locality locality_of_device(int ordinal, int devices) {
+  char bus[16] = {};
+  check(cudaDeviceGetPCIBusId(bus, sizeof(bus), ordinal), "find the device's bus");
+  return locality_of(bus, devices, allowed_cores());
 }
 
 std::vector<Device*> Device::all() {

@@ -1,6 +1,7 @@
 // What we keep for each GPU: side streams with one job each, and pools of events.
 #pragma once
 
+#include <map>
 #include <span>
 
 #include "core/copy.h"
@@ -17,7 +18,8 @@ class Device {
   EventPool events_{0}, sleeping_events_{cudaEventBlockingSync};
 
  public:
-  // The calling thread's device. Devices are never destroyed: at exit the driver may be gone.
+  // The calling thread's device, with its streams made and its kernels loaded. Devices are never
+  // destroyed: at exit the driver may be gone.
   static Device& current();
   static std::vector<Device*> all();
 
@@ -42,18 +44,30 @@ class Device {
   Worker feeder;  // of "cpu" mode
 
  private:
-  explicit Device(int ordinal) : ordinal(ordinal) {}
+  explicit Device(int ordinal) : ordinal(ordinal) { load_kernels(); }
 };
 
-// One T for each device, made from the device on first use.
+// For a program on so many devices.
+Locality locality_of_device(int ordinal, int devices);
+
+// One T for each device, which is never destroyed. Making one holds up no other device.
+template <class T, class Make>
+T& per_ordinal(int ordinal, Make make) {
+  struct Slot {
+    std::mutex mutex;
+    T* value = nullptr;
+  };
+  static std::mutex mutex;
+  static auto& slots = *new std::map<int, Slot>;
+  Slot& slot = (std::lock_guard(mutex), slots[ordinal]);
+  std::lock_guard lock(slot.mutex);
+  return *(slot.value ? slot.value : slot.value = make());
+}
+
+// The same, made from the device.
 template <class T>
 T& per_device(Device& device) {
-  static std::mutex mutex;
-  static auto& values = *new std::vector<T*>;
-  std::lock_guard lock(mutex);
-  if (std::ssize(values) <= device.ordinal) values.resize(device.ordinal + 1);
-  if (!values[device.ordinal]) values[device.ordinal] = new T(device);
-  return *values[device.ordinal];
+  return per_ordinal<T>(device.ordinal, [&] { return new T(device); });
 }
 
 }  // namespace jo::cuda

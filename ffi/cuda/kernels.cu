@@ -213,6 +213,26 @@ __global__ void delay_kernel(int microseconds, bool trap) {
   if (trap) __trap();
 }
 
+// For what the runtime has no call for. Linking the driver would keep the module from loading where
+// there is none. The driver's errors are the runtime's.
+template <class... Arguments>
+auto driver_function(const char* name) {
+  void* const driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  return reinterpret_cast<cudaError_t (*)(Arguments...)>(driver ? dlsym(driver, name) : nullptr);
+}
+
+uint32_t* progress_counters_address() {
+  void* address;
+  check(cudaGetSymbolAddress(&address, progress_counters), "find a side stream's counter");
+  return static_cast<uint32_t*>(address);
+}
+
+template <class... Arguments>
+void load(void (*kernel)(Arguments...)) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)), "load a kernel");
+}
+
 int multiprocessors() {
   int device, count;
   check(cudaGetDevice(&device), "find the device");
@@ -252,6 +272,29 @@ void launch_batch(Batch& batch, int pcie_grid, cudaStream_t stream) {
 }
 
 }  // namespace
+
+void* current_context() {
+  static const auto get = driver_function<void**>("cuCtxGetCurrent");
+  void* context = nullptr;
+  if (get) get(&context);  // which fails only before any thread has chosen a device
+  return context;
+}
+
+void make_current(void* context) {
+  static const auto set = driver_function<void*>("cuCtxSetCurrent");
+  if (set) set(context);
+}
+
+void load_kernels() {
+  for_each_pass([]<class P>(P) {
+    for (const Kind kind : kKinds) {
+      visit<P>(kind, [](auto k) { load(pass_kernel<P, decltype(k)::value>); });
+    }
+  });
+  load(stats_kernel), load(clear_kernel), load(raise_kernel), load(copy_word_kernel);
+  load(await_progress_kernel), load(delay_kernel);
+  progress_counters_address();
+}
 
 void launch(Pass pass, std::span<const Leaf> leaves, const Operands& operands, cudaStream_t stream,
             int pcie_grid) {
@@ -298,15 +341,10 @@ void copy_word(const int32_t* from, int32_t* to, cudaStream_t stream) {
 }
 
 void write_progress(Progress progress, cudaStream_t stream) {
-  // The runtime has no such call, and linking the driver would keep the module from loading
-  // where there is none. The write follows a fence, and the driver's errors are the runtime's.
-  using Write = cudaError_t (*)(cudaStream_t, uint32_t*, uint32_t, unsigned);
+  // The write follows a fence.
   static const auto write =
-      reinterpret_cast<Write>(dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuStreamWriteValue32_v2"));
-  uint32_t* counters;
-  check(cudaGetSymbolAddress(reinterpret_cast<void**>(&counters), progress_counters),
-        "find a side stream's counter");
-  check(write ? write(stream, counters + progress.counter, progress.count, 0)
+      driver_function<cudaStream_t, uint32_t*, uint32_t, unsigned>("cuStreamWriteValue32_v2");
+  check(write ? write(stream, progress_counters_address() + progress.counter, progress.count, 0)
               : cudaErrorInsufficientDriver,
         "count a side stream's progress");
 }

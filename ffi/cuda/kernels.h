@@ -11,6 +11,10 @@
 
 namespace jo::cuda {
 
+// On the current device. CUDA would load each at its first launch, and may wait for the device
+// then.
+void load_kernels();
+
 // Runs a pass over the leaves' blocks, many leaves to a launch. An array in pinned memory
 // is read and written where it lies: this is the zero-copy transport. It takes
 // `pcie_grid` thread blocks, or by default enough to fill the link.

@@ -24,21 +24,20 @@ inline void check(cudaError_t error, const char* doing) {
   throw std::runtime_error(message);
 }
 
+// The driver's context of this thread, which is null until it has chosen a device. The runtime
+// then reports device 0, and going "back" to that would open a context there.
+void* current_context();
+void make_current(void* context);
+
 // Makes a device this thread's current one for a while.
 class OnDevice {
  public:
-  explicit OnDevice(int ordinal) : ordinal_(ordinal) {
-    check(cudaGetDevice(&before_), "find the device");
-    check(cudaSetDevice(ordinal), "select the device");
-  }
+  explicit OnDevice(int ordinal) { check(cudaSetDevice(ordinal), "select the device"); }
   OnDevice(const OnDevice&) = delete;
-  // A thread that had chosen none reports device 0, and going "back" to it would open a context.
-  ~OnDevice() {
-    if (before_ != ordinal_ && before_ != 0) cudaSetDevice(before_);
-  }
+  ~OnDevice() { make_current(before_); }
 
  private:
-  int ordinal_, before_;
+  void* const before_ = current_context();
 };
 
 // Does not synchronise with the legacy default stream, and goes ahead of XLA's kernels.

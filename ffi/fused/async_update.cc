@@ -10,18 +10,32 @@
 namespace jo::cuda {
 namespace {
 
+struct Shares {
+  std::vector<Leaf> for_gpu, for_workers;
+};
+
+Shares shares_of(const Call& call, const Transport& transport) {
+  Shares shares{call.leaves, {}};
+  for (Leaf& leaf : shares.for_gpu) {
+    const int64_t share = std::llround(double{transport.cpu_share} * leaf.blocks.end);
+    if (!Pipeline::can_take(leaf) || share == 0) continue;
+    shares.for_workers.push_back(leaf);
+    shares.for_workers.back().blocks.begin = leaf.blocks.end -= share;
+  }
+  return shares;
+}
+
+bool takes_the_ring(const Leaf& leaf, const Transport& transport) {
+  return transport.ring && leaf.on_host &&
+         leaf.blocks.size() >= transport.least_for_ring * transport.slices;
+}
+
 class AsyncUpdate final : public PendingOp {
  public:
-  AsyncUpdate(Device& device, Call call, const Transport& transport, cudaStream_t stream)
-      : device_(device), call_(std::move(call)) {
-    std::vector<Leaf> for_gpu = call_.leaves, for_workers;
-    for (Leaf& leaf : for_gpu) {
-      const int64_t share = std::llround(double{transport.cpu_share} * leaf.blocks.end);
-      if (!Pipeline::can_take(leaf) || share == 0) continue;
-      for_workers.push_back(leaf);
-      for_workers.back().blocks.begin = leaf.blocks.end -= share;
-    }
-
+  AsyncUpdate(Device& device, Call call, const Transport& transport,
+              const UpdateResources& resources, cudaStream_t stream)
+      : device_(device), call_(std::move(call)), ring_(resources.ring) {
+    auto [for_gpu, for_workers] = shares_of(call_, transport);
     const Event ready = device.mark(stream);
     ready.hold(device.update);
     if (transport.ring) ready.hold(device.to_device);
@@ -32,7 +46,7 @@ class AsyncUpdate final : public PendingOp {
     if (transport.ring) device.order(device.update, device.to_host);
     done_ = (transport.ring ? device.to_host : device.update).join_point();
     if (!for_workers.empty()) {
-      host_.emplace(device, call_, std::move(for_workers), transport.host, stream);
+      host_.emplace(device, call_, std::move(for_workers), resources.host, stream);
     }
   }
 
@@ -87,9 +101,10 @@ class AsyncUpdate final : public PendingOp {
         return at_most(ceil_div(ceil_div(leaf.positions() * k, transport.slices), kBlock),
                        leaf.blocks.end);
       };
+      const bool by_ring = takes_the_ring(leaf, transport);
       leaf.blocks = {boundary(slice), boundary(slice + 1)};
-      if (transport.ring && leaf.on_host && leaf.blocks.size() >= transport.least_for_ring) {
-        per_device<Ring>(device_).launch(call_.pass, leaf, call_.operands);
+      if (by_ring) {
+        ring_->launch(call_.pass, leaf, call_.operands);
       } else {
         zero_copy.push_back(leaf);
       }
@@ -100,6 +115,7 @@ class AsyncUpdate final : public PendingOp {
 
   Device& device_;
   const Call call_;
+  Ring* const ring_;
   JoinPoint done_;
   std::vector<JoinPoint> slices_;
   size_t next_slice_ = 0;
@@ -108,6 +124,16 @@ class AsyncUpdate final : public PendingOp {
 };
 
 }  // namespace
+
+UpdateResources::UpdateResources(const Call& call, const Transport& transport) {
+  Device& device = Device::current();
+  const auto [for_gpu, for_workers] = shares_of(call, transport);
+  for (const Leaf& leaf : for_gpu) {
+    if (!ring && takes_the_ring(leaf, transport)) ring = &per_device<Ring>(device);
+  }
+  if (for_workers.empty()) return;
+  host = std::make_shared<HostResources>(device, call, for_workers, transport.host);
+}
 
 void run(const Call& call, cudaStream_t stream) {
   const ProfileRange range("jax_offload run");
@@ -119,11 +145,12 @@ void run(const Call& call, cudaStream_t stream) {
   report(call, nullptr, stream);
 }
 
-void start(Call call, const Transport& transport, AbortGuard& guard, cudaStream_t stream) {
+void start(Call call, const Transport& transport, const UpdateResources& resources,
+           AbortGuard& guard, cudaStream_t stream) {
   const ProfileRange range("jax_offload start");
   const void* const token = call.operands.accumulators;
-  guard.add(token,
-            std::make_shared<AsyncUpdate>(Device::current(), std::move(call), transport, stream));
+  guard.add(token, std::make_shared<AsyncUpdate>(Device::current(), std::move(call), transport,
+                                                 resources, stream));
 }
 
 void wait(const void* token, const Addresses& held, cudaStream_t stream) {

@@ -21,12 +21,23 @@ struct Transport {
 
 using Addresses = std::unordered_set<const void*>;
 
+class Ring;
+
+// What a start needs, for as long as its program runs.
+struct UpdateResources {
+  UpdateResources(const Call& call, const Transport& transport);
+
+  Ring* ring = nullptr;
+  std::shared_ptr<HostResources> host;
+};
+
 // The whole call on `stream`. All of it can be captured in a command buffer.
 void run(const Call& call, cudaStream_t stream);
 
 // The token is the call's accumulators. Waits are given the
 // addresses of their operands, and refuse to go on if XLA has moved a buffer since the start.
-void start(Call call, const Transport& transport, AbortGuard& guard, cudaStream_t stream);
+void start(Call call, const Transport& transport, const UpdateResources& resources,
+           AbortGuard& guard, cudaStream_t stream);
 void wait(const void* token, const Addresses& held, cudaStream_t stream);
 
 // Waits for one more slice, and copies each leaf's result for it to `slices`. So XLA never reads

@@ -21,6 +21,7 @@ class Channel final : Link {
 
   ~Channel() override {
     try {
+      const OnDevice scope(device_.ordinal);
       if (bounce_) bounce_->busy_until(device_.mark(device_.to_device));
     } catch (const std::runtime_error&) {
       device_.drain();
@@ -64,15 +65,23 @@ class Channels {
     std::lock_guard lock(mutex_);
     std::shared_ptr<Channel> channel = open_[{settings, copies}].lock();
     if (!channel) {
-      open_[{settings, copies}] = channel = std::make_shared<Channel>(
-          device_, Pool::shared().workers(settings.threads), settings.chunk_bytes, copies);
+      open_[{settings, copies}] = channel =
+          std::make_shared<Channel>(device_, pool_for(settings.devices).workers(settings.threads),
+                                    settings.chunk_bytes, copies);
     }
     return channel;
   }
 
  private:
+  // Workers wait for their device, so no other may share them. A lone device has all the cores.
+  Pool& pool_for(int devices) {
+    if (devices == 1 || pools_.contains(devices)) return pools_[devices];
+    return pools_.emplace(devices, locality_of_device(device_.ordinal, devices)).first->second;
+  }
+
   Device& device_;
   std::mutex mutex_;
+  std::map<int, Pool> pools_;
   std::map<std::pair<HostSettings, bool>, std::weak_ptr<Channel>> open_;
 };
 
@@ -94,14 +103,18 @@ int64_t leaf_scalar_bytes(const Call& call) { return call.leaves.size() * sizeof
 
 }  // namespace
 
+HostResources::HostResources(Device& device, const Call& call, std::span<const Leaf> leaves,
+                             HostSettings settings)
+    : copies(std::ranges::any_of(leaves, [](const Leaf& x) { return !x.is_on_host(kGradient); })),
+      channel(per_device<Channels>(device).open(settings, copies)),
+      operands(accumulator_bytes(call) + step_bytes(call) + leaf_scalar_bytes(call), device) {}
+
 HostUpdate::HostUpdate(Device& device, const Call& call, std::vector<Leaf> leaves,
-                       HostSettings settings, cudaStream_t stream)
-    : device_(device),
-      copies_(std::ranges::any_of(leaves, [](const Leaf& x) { return !x.is_on_host(kGradient); })),
-      channel_(per_device<Channels>(device).open(settings, copies_)),
-      operands_(accumulator_bytes(call) + step_bytes(call) + leaf_scalar_bytes(call), device) {
+                       std::shared_ptr<HostResources> resources, cudaStream_t stream)
+    : device_(device), resources_(std::move(resources)) {
   for (const Leaf& leaf : leaves) require_pinned(leaf);
-  char* const accumulators = operands_.data();
+  resources_->operands.await_idle();  // in a loop, the last call's report may still read them
+  char* const accumulators = resources_->operands.data();
   char* const steps = accumulators + accumulator_bytes(call);
   char* const scalars = steps + step_bytes(call);
   std::memset(accumulators, 0, accumulator_bytes(call));
@@ -112,16 +125,16 @@ HostUpdate::HostUpdate(Device& device, const Call& call, std::vector<Leaf> leave
   const std::array<Copy, 2> numbers = {
       Copy{steps, call.operands.steps, step_bytes(call)},
       Copy{scalars, call.operands.scalars, leaf_scalar_bytes(call)}};
-  if (!copies_) queue_downloads(numbers, stream);
+  if (!resources_->copies) queue_downloads(numbers, stream);
   ready_ = device.mark_for_host(stream);
   job_.await_operands = [this, numbers] {
-    check(cudaSetDevice(device_.ordinal), "select the device");
+    check(cudaSetDevice(device_.ordinal), "select the device");  // the feeder has no other
     ready_.await();
-    if (!copies_) return;
+    if (!resources_->copies) return;
     device_.download(numbers);
     device_.mark_for_host(device_.to_host).await();
   };
-  channel_->submit(job_);
+  resources_->channel->submit(job_);
 }
 
 HostUpdate::~HostUpdate() {
@@ -138,10 +151,10 @@ void HostUpdate::join(const Call& call, cudaStream_t stream) {
     const Stopwatch stopwatch(kUpdateStallNanoseconds);
     job_.tasks.wait();
   }
-  if (copies_) device_.to_device.join_point().join(stream, Wait::kUploads);
+  if (resources_->copies) device_.to_device.join_point().join(stream, Wait::kUploads);
   launch({Stage::kFinish}, job_.left_to_device(), call.operands, stream);
   report(call, job_.operands.accumulators, stream);
-  operands_.busy_until(device_.mark(stream));
+  resources_->operands.busy_until(device_.mark(stream));
 }
 
 }  // namespace jo::cuda

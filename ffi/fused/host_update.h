@@ -9,18 +9,31 @@ namespace jo::cuda {
 struct HostSettings {
   int threads;  // zero fits the machine
   int64_t chunk_bytes;
+  int devices = 1;  // of the program, which share the machine's cores
 
   auto operator<=>(const HostSettings&) const = default;
 };
 
 class Channel;
 
+// The threads and pinned buffers for the workers' `leaves` of a call.
+struct HostResources {
+  HostResources(Device& device, const Call& call, std::span<const Leaf> leaves,
+                HostSettings settings);
+
+  // Whether any gradient is on the device. If not, the update uses no side stream, on which it
+  // would queue behind other updates.
+  const bool copies;
+  const std::shared_ptr<Channel> channel;
+  BounceBuffer operands;
+};
+
 // The workers' part of one call, from its start until it has been joined.
 class HostUpdate {
  public:
   // The workers begin once `stream` has got to this point.
-  HostUpdate(Device& device, const Call& call, std::vector<Leaf> leaves, HostSettings settings,
-             cudaStream_t stream);
+  HostUpdate(Device& device, const Call& call, std::vector<Leaf> leaves,
+             std::shared_ptr<HostResources> resources, cudaStream_t stream);
   ~HostUpdate();
 
   // Blocks until the workers are done, and throws their error if they had one. Then queues on
@@ -29,11 +42,7 @@ class HostUpdate {
 
  private:
   Device& device_;
-  // Whether any gradient is on the device. If not, nothing here uses a side stream, on which it
-  // would queue behind other updates.
-  const bool copies_;
-  std::shared_ptr<Channel> channel_;
-  BounceBuffer operands_;
+  const std::shared_ptr<HostResources> resources_;
   Event ready_;
   HostJob job_;
 };

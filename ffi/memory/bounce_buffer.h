@@ -8,6 +8,7 @@ namespace jo::cuda {
 
 class BounceBuffer {
  public:
+  // It may pin memory, so a running program must not make one.
   BounceBuffer(int64_t bytes, Device& device);
   BounceBuffer(const BounceBuffer&) = delete;
   ~BounceBuffer();  // gives it to the cache
@@ -16,6 +17,7 @@ class BounceBuffer {
 
   // The device may use the buffer until this event, even after it has been given back.
   void busy_until(Event event) { busy_ = std::move(event); }
+  void await_idle() const { busy_.await(); }
 
  private:
   std::unique_ptr<Pinned> memory_;

@@ -8,11 +8,9 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
-#include <fstream>
 
 #include "core/faults.h"
 #include "core/portable.h"
-#include "cpu/cores.h"
 #include "cpu/pool.h"
 #include "cuda/device.h"
 
@@ -61,31 +59,40 @@ char* map_aligned(int64_t bytes) {
   return start + head;
 }
 
-// A preference only. Containers often forbid the call, and the memory is as usable without it.
-void prefer_node_of(int device, char* data, int64_t bytes) {
-  std::string bus(16, '\0');
-  check(cudaDeviceGetPCIBusId(bus.data(), bus.size(), device), "find the device's bus");
-  std::transform(bus.begin(), bus.end(), bus.begin(), [](char c) { return std::tolower(c); });
-  int node = -1;
-  std::ifstream("/sys/bus/pci/devices/" + std::string(bus.c_str()) + "/numa_node") >> node;
-  if (node < 0 || node >= 63) return;
-  const unsigned long mask = 1ul << node;
-  syscall(SYS_mbind, data, bytes, MPOL_PREFERRED, &mask, 64, 0);
-}
+// Where a device's pages go.
+class NearPages {
+ public:
+  explicit NearPages(const Locality& locality) : node_(locality.node), threads_(locality) {}
 
-// The driver would fault the pages in too, but on one thread.
-void touch(char* data, int64_t bytes) {
-  if (bytes < 2 * kHugePage) return;
-  const std::vector<Worker*> workers = Pool::shared().helpers(available_cores());
-  const int64_t share = round_up(ceil_div(bytes, workers.size()), kHugePage), page = getpagesize();
-  TaskGroup group;
-  for (int64_t begin = 0; begin < bytes; begin += share) {
-    group.submit(*workers[begin / share], [=] {
-      for (int64_t at = begin; at < std::min(begin + share, bytes); at += page) data[at] = 0;
-    });
+  static NearPages& of(int device) {
+    return per_ordinal<NearPages>(device,
+                                  [&] { return new NearPages(locality_of_device(device, 1)); });
   }
-  group.wait();
-}
+
+  // Containers often forbid mbind, and a page then goes to the node of the thread that first
+  // touches it. The driver would fault the pages in too, but on one thread.
+  void place(char* data, int64_t bytes) {
+    if (node_ >= 0 && node_ < 63) {
+      const unsigned long mask = 1ul << node_;
+      syscall(SYS_mbind, data, bytes, MPOL_PREFERRED, &mask, 64, 0);
+    }
+    if (bytes < 2 * kHugePage) return;
+    const std::vector<Worker*> workers = threads_.helpers(0);
+    const int64_t share = round_up(ceil_div(bytes, workers.size()), kHugePage),
+                  page = getpagesize();
+    TaskGroup group;
+    for (int64_t begin = 0; begin < bytes; begin += share) {
+      group.submit(*workers[begin / share], [=] {
+        for (int64_t at = begin; at < std::min(begin + share, bytes); at += page) data[at] = 0;
+      });
+    }
+    group.wait();
+  }
+
+ private:
+  const int node_;
+  Pool threads_;
+};
 
 // On WSL2 the device would see registered memory at another address, and XLA hands kernels the
 // host's.
@@ -106,8 +113,7 @@ char* map_and_register(int64_t bytes, int device) {
     madvise(data, bytes, MADV_HUGEPAGE);
     // A forked data loader would otherwise be given a copy of every pinned page.
     madvise(data, bytes, MADV_DONTFORK);
-    prefer_node_of(device, data, bytes);
-    touch(data, bytes);
+    NearPages::of(device).place(data, bytes);
     check(cudaHostRegister(data, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped),
           pinning(bytes).c_str());
   } catch (...) {

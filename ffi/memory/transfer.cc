@@ -1,11 +1,9 @@
 #include "memory/transfer.h"
 
 #include <algorithm>
-#include <optional>
 
 #include "core/range.h"
 #include "cuda/kernels.h"
-#include "memory/bounce_buffer.h"
 
 namespace jo::cuda {
 namespace {
@@ -54,8 +52,8 @@ struct PendingTransfer final : PendingOp {
   }
 
   std::vector<Slice> awaited;
-  Event ready;                        // the point in XLA's stream
-  std::optional<BounceBuffer> index;  // to which it is copied
+  Event ready;                          // the point in XLA's stream
+  std::shared_ptr<BounceBuffer> index;  // to which it is copied
   Event index_known;
 };
 
@@ -116,14 +114,20 @@ void queue_copies(const Transfer& transfer, int64_t index, Device& device, SideS
 
 }  // namespace
 
-void copy_start(const Transfer& transfer, AbortGuard& guard, cudaStream_t stream) {
+TransferResources::TransferResources(const Transfer& transfer) {
+  Device& device = Device::current();
+  if (transfer.index) index = std::make_shared<BounceBuffer>(sizeof(int32_t), device);
+}
+
+void copy_start(const Transfer& transfer, const TransferResources& resources, AbortGuard& guard,
+                cudaStream_t stream) {
   Device& device = Device::current();
   const auto pending = std::make_shared<PendingTransfer>();
   pending->awaited = transfer.slices;
   pending->ready = device.mark(stream);
   if (transfer.index) {
     // On XLA's stream, since XLA may reuse the index's buffer and recompute it for copy_done.
-    BounceBuffer& index = pending->index.emplace(sizeof(int32_t), device);
+    BounceBuffer& index = *(pending->index = resources.index);
     copy_word(transfer.index, reinterpret_cast<int32_t*>(index.data()), stream);
     pending->index_known = device.mark(stream);
     index.busy_until(device.mark(stream));

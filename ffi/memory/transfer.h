@@ -9,12 +9,21 @@
 #include <map>
 #include <string>
 
+#include "memory/bounce_buffer.h"
 #include "memory/pending.h"
 #include "memory/slices.h"
 
 namespace jo::cuda {
 
-void copy_start(const Transfer& transfer, AbortGuard& guard, cudaStream_t stream);
+// What a start needs, for as long as its program runs: in a loop, for one layer after the other.
+struct TransferResources {
+  explicit TransferResources(const Transfer& transfer);
+
+  std::shared_ptr<BounceBuffer> index;  // if that is on the device
+};
+
+void copy_start(const Transfer& transfer, const TransferResources& resources, AbortGuard& guard,
+                cudaStream_t stream);
 
 // Takes some or all of the start's slices. If the index is on the device, this blocks until the
 // device has reached the start, which leaves it a whole layer of queued work.

@@ -79,6 +79,16 @@ void visit(Pass pass, Visitor visitor) {
   });
 }
 
+template <class Visitor>
+void for_each_pass(Visitor visitor) {
+  for (const Stage stage : {Stage::kMeasure, Stage::kFinish, Stage::kMagnitude, Stage::kTernary}) {
+    visit(Pass{stage}, visitor);
+  }
+  for (const Stage stage : {Stage::kUpdate, Stage::kDirection}) {
+    for_each_rule(stage, [&](auto typed, std::string_view, int) { visitor(typed); });
+  }
+}
+
 // The small arrays of a call, in the memory of whoever runs it.
 struct Operands {
   const StepScalars* steps;  // one for each row of a vmap

@@ -18,7 +18,7 @@ if parse_version(jaxlib.__version__) < parse_version(_native.JAXLIB_HEADERS):
     )
 
 if HAS_CUDA:
-    jax.ffi.register_ffi_type(PREFIX + "abort_guard", _native.abort_guard_type(), platform="CUDA")
+    jax.ffi.register_ffi_type(PREFIX + "start_state", _native.start_state_type(), platform="CUDA")
 for _platform, _handlers in _native.registrations().items():
     _prefix = PREFIX
     if _platform == "simulated":

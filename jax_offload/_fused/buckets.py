@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import jax
+
 from jax_offload._fused.launch import Transport
 from jax_offload._fused.spec import Bucket, Operands, StepSpec
 from jax_offload._state.offload import MIN_CHUNK_BYTES
@@ -83,5 +85,6 @@ def transport(
         ring=ring,
         pcie_grid=_GRID_BESIDE_WORKERS if offload.cpu_share else 0,
         slices=slices,
+        devices=(spec.mesh or jax.sharding.get_abstract_mesh()).size or 1,
         params_on_host=params_on_host,
     )

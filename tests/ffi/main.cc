@@ -3,4 +3,5 @@
 int main() {
   test_transfers();
   test_updates();
+  test_devices();
 }

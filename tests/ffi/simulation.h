@@ -36,5 +36,6 @@ void with_each_slow(std::initializer_list<cudaStream_t> side_streams, Scenario s
   }
 }
 
+void test_devices();
 void test_updates();
 void test_transfers();

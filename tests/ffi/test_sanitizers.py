@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 FOLDERS = ("core", "cpu", "cuda", "fused", "memory", "simulator")
 # A statement that orders streams, or has a thread wait for one or for other threads.
-VERBS = "hold|order|join|await|wait|await_progress|await_download|drain"
+VERBS = "hold|order|join|await|wait|await_progress|await_download|await_idle|drain"
 WAIT = re.compile(rf"(\s*(?:if \(.*\) )?)([\w\[\]().>-]*\b(?:{VERBS})\(.*\);)")
 # It runs only once something has failed, and the handler then drains the streams too.
 SPARE = {"host_update.cc: device_.drain();"}

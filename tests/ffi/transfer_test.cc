@@ -14,6 +14,10 @@ using namespace jo;
 constexpr int kLayers = 6, kSize = 1000;
 using Layer = std::array<int32_t, kSize>;
 
+void start(const Transfer& transfer, cuda::AbortGuard& guard, cudaStream_t stream) {
+  cuda::copy_start(transfer, cuda::TransferResources(transfer), guard, stream);
+}
+
 // What XLA queues for a scan that adds one to its carry, and for its backward pass. As there, every
 // layer uses the same buffers, only the stream knows the index, and its buffer may soon be reused.
 struct Scan {
@@ -33,15 +37,15 @@ struct Scan {
   void run(cudaStream_t stream, int32_t first) {
     enqueue_work(stream, [=, this] { carry.fill(first), index = 0, seen.clear(); });
     for (int i = 0; i < kLayers; ++i) {
-      cuda::copy_start(transfer(Direction::kToHost, carry, &index), guard, stream);
+      start(transfer(Direction::kToHost, carry, &index), guard, stream);
       cuda::copy_done(transfer(Direction::kToHost, carry, &index), stream);
       enqueue_work(stream, [this] { carry.fill(carry[0] + 1), ++index; });
     }
-    cuda::copy_start(transfer(Direction::kToDevice, fetched, nullptr, kLayers - 1), guard, stream);
+    start(transfer(Direction::kToDevice, fetched, nullptr, kLayers - 1), guard, stream);
     cuda::copy_done(transfer(Direction::kToDevice, fetched, nullptr, kLayers - 1), stream);
     for (int i = kLayers; i-- > 0;) {
       enqueue_work(stream, [=, this] { carry = fetched, index = i - 1; });
-      cuda::copy_start(transfer(Direction::kToDevice, fetched, &index), guard, stream);
+      start(transfer(Direction::kToDevice, fetched, &index), guard, stream);
       enqueue_work(stream, [this] { index = kLayers; });
       enqueue_work(stream,
                    [this] { seen.push_back(std::reduce(carry.begin(), carry.end()) / kSize); });
@@ -62,7 +66,7 @@ bool exchanges(Scan& scan, cudaStream_t stream) {
     Transfer fetch = scan.transfer(Direction::kToDevice, scan.fetched, nullptr, i);
     store.is_exchange = fetch.is_exchange = true;
     fetch.token = &other_token;
-    for (const Transfer& half : {store, fetch}) cuda::copy_start(half, scan.guard, stream);
+    for (const Transfer& half : {store, fetch}) start(half, scan.guard, stream);
     for (const Transfer& half : {store, fetch}) cuda::copy_done(half, stream);
     enqueue_work(stream, [&] { scan.fetched.fill(scan.fetched[0] + 100); });
   }
@@ -75,14 +79,14 @@ bool exchanges(Scan& scan, cudaStream_t stream) {
 bool overlaps(Scan& scan, cudaStream_t stream) {
   const Transfer transfer = scan.transfer(Direction::kToHost, scan.carry, &scan.index);
   enqueue_work(stream, [&] { scan.index = 0; });
-  cuda::copy_start(transfer, scan.guard, stream);
+  start(transfer, scan.guard, stream);
   std::promise<void> copied;
   enqueue_work(stream, [&] { copied.get_future().wait(); });
   cuda::copy_done(transfer, stream);
   SimulatedStream other;  // whose empty transfer follows that copy on its stream
   const Transfer probe{Direction::kToHost, {}, &other, nullptr, 0, "activations"};
   cuda::AbortGuard guard;
-  cuda::copy_start(probe, guard, &other);
+  start(probe, guard, &other);
   cuda::copy_done(probe, &other);
   cudaStreamSynchronize(&other);
   const bool done = scan.stack[0] == scan.carry;
@@ -92,7 +96,7 @@ bool overlaps(Scan& scan, cudaStream_t stream) {
 }
 
 bool refuses_a_moved_buffer(Scan& scan, cudaStream_t stream) {
-  cuda::copy_start(scan.transfer(Direction::kToHost, scan.carry, nullptr, 0), scan.guard, stream);
+  start(scan.transfer(Direction::kToHost, scan.carry, nullptr, 0), scan.guard, stream);
   return throws([&] {
     cuda::copy_done(scan.transfer(Direction::kToHost, scan.fetched, nullptr, 0), stream);
   });
@@ -107,7 +111,7 @@ bool frees_after_the_copy(Scan& scan, cudaStream_t stream, bool cannot_register)
   transfer.slices[0].stack = memory->data();
   scan.fetched.fill(-1);
   enqueue_work(stream, [] { std::this_thread::sleep_for(std::chrono::milliseconds(50)); });
-  cuda::copy_start(transfer, scan.guard, stream);
+  start(transfer, scan.guard, stream);
   cuda::copy_done(transfer, stream);
   memory.reset();
   const bool freed = cuda::pinned_usage().by_tag["weights"].current == 0;

@@ -3,136 +3,17 @@
 #include <future>
 
 #include "cpu/run.h"
-#include "fused/async_update.h"
 #include "simulation.h"
-
-using namespace jo;
+#include "update_model.h"
 
 namespace {
 
-constexpr int kSlices = 5;  // more than the ring has slots
-constexpr int64_t kSize = 2 * kSlices * kBlock - 3 * kSlices;
-constexpr Adam kAdam{0.9f, 0.1f, 0.99f, 0.01f, 1.0f, 0.0f, 1.0f, 1e-8f, 0.0f};
-constexpr float kRate = -0.01f, kDecay = 0.1f;
-constexpr uint16_t kState = 1 << kSum | 3 << kMoment;
-constexpr uint16_t kAll = kState | 1 << kGradient | 1 << kParam | 1 << kResult;
-
-using Floats = std::vector<float>;
-
-// One float32 leaf that accumulates twice a step.
-struct Model {
-  Floats g = Floats(kSize), p = Floats(kSize, 1), sum = g, m = g, v = g;
-  StepScalars step{};
-  LeafScalars scalars{0, 1.0f};
-  Accumulator accumulator{};
-  LeafStats stats{};
-  Floats slices = g;
-  Floats seen;  // by XLA's stream after each wait
-
-  // All that XLA may do before a start, which is also to write the state.
-  void prepare(int call) {
-    for (int64_t i = 0; i < kSize; ++i) g[i] = (i * 31 + call * 7) % 101 - 50, m[i] += 1;
-    const uint32_t summed = call % 2;
-    step = {summed ? Action::kApply : Action::kAccumulate,
-            summed,
-            0,
-            1,
-            1.0f / (summed + 1),
-            1,
-            kRate,
-            kDecay};
-    std::memcpy(step.rule_words, &kAdam, sizeof(kAdam));
-  }
-
-  void look(float norm) {
-    for (const Floats* array : {&p, &m, &v}) seen.insert(seen.end(), array->begin(), array->end());
-    seen.push_back(norm);
-  }
-
-  void plain_call() {
-    double squares = 0;  // of halves of small integers, and so exact
-    for (int64_t i = 0; i < kSize; ++i) {
-      const float mean = step.summed ? (g[i] + sum[i]) / 2 : sum[i] = g[i];
-      squares += mean * mean;
-      if (step.summed) p[i] += kRate * (kAdam(mean, m[i], v[i]) + kDecay * p[i]);
-    }
-    look(std::sqrt(squares));
-  }
-
-  Call call(uint16_t on_host, int flags = 0) {
-    Leaf leaf{.flags = static_cast<uint8_t>(flags | kWeightDecay | kWritesParam),
-              .on_host = on_host,
-              .rows = 1,
-              .width = kSize};
-    const std::pair<int, Floats*> arrays[] = {{kGradient, &g}, {kParam, &p},  {kResult, &p},
-                                              {kSum, &sum},    {kMoment, &m}, {kMoment + 1, &v}};
-    for (const auto& [role, array] : arrays) {
-      leaf.data[role] = reinterpret_cast<char*>(array->data());
-      leaf.format[role] = Format::kFloat32;
-    }
-    leaf.blocks = {0, ceil_div(kSize, kBlock)};
-    return {{Stage::kUpdate}, {leaf}, {&step, &scalars, &accumulator, &stats}, 1, true};
-  }
-
-  cuda::Addresses buffers() {
-    return {g.data(), p.data(), sum.data(), m.data(), v.data(), &step, &scalars, &stats};
-  }
-};
-
-struct Case {
-  const char* name;
-  cuda::Transport transport;
-  uint16_t on_host = kState;
-  int flags = 0;
-};
-
-// The ring moves a whole step's state, so it is never used with sums that are in it.
-constexpr uint16_t kMoments = 3 << kMoment;
-constexpr cuda::HostSettings kTwoWorkers{2, kBlock * sizeof(float)};
-const Case kCases[] = {
-    {"zero-copy", {.slices = 1}},
-    {"zero-copy by slices", {.slices = kSlices}},
-    {"ring by slices", {.ring = true, .slices = kSlices, .least_for_ring = 1}, kMoments},
-    {"too small for the ring", {.ring = true, .slices = 1}, kMoments},
-    {"host threads", {.cpu_share = 1, .host = kTwoWorkers, .slices = 1}},
-    {"finished on the device",
-     {.cpu_share = 1, .host = kTwoWorkers, .slices = 1},
-     kState,
-     kGradientIsOurs},
-    {"shared by slices", {.cpu_share = 0.5, .host = kTwoWorkers, .slices = kSlices}},
-    {"host weights by zero-copy", {.slices = 1}, kAll},
-    {"host weights by the ring",
-     {.ring = true, .slices = 1, .least_for_ring = 1},
-     kAll & ~(1 << kSum)},
-    {"host weights", {.cpu_share = 1, .host = kTwoWorkers, .slices = 1}, kAll}};
-
-const Case &kByThreads = kCases[4], &kInPlaceByThreads = kCases[std::size(kCases) - 1];
-
-void asynchronous_call(Model& model, const Case& given, int call, cudaStream_t xla) {
-  enqueue_work(xla, [&model, call] { model.prepare(call); });
-  cuda::AbortGuard guard;
-  cuda::start(model.call(given.on_host, given.flags), given.transport, guard, xla);
-  for (int k = 0; given.transport.slices > 1 && k < kSlices; ++k) {
-    void* const slice = &model.slices[k * kSize / kSlices];
-    cuda::take_next_slice(&model.accumulator, model.buffers(), {&slice, 1}, xla);
-  }
-  cuda::wait(&model.accumulator, model.buffers(), xla);
-  enqueue(xla, [&model] { model.look(model.stats.norms[kOfGradient]); });
-}
-
-template <class Call>
-Model after_one_step(Call call) {
-  Model model;
-  for (int i = 0; i < 2; ++i) call(model, i);
-  return model;
-}
-
 void test_transports(const Model& plain, cudaStream_t xla) {
   for (const Case& given : kCases) {
-    const Model model = after_one_step([&](Model& model, int call) {
-      asynchronous_call(model, given, call, xla);
-      if (call == 1) cudaStreamSynchronize(xla);
-    });
+    Model model;
+    const cuda::UpdateResources resources = initialize(model, given);  // for both, as in a loop
+    for (int call = 0; call < 2; ++call) asynchronous_call(model, given, resources, call, xla);
+    cudaStreamSynchronize(xla);
     expect(model.seen == plain.seen, given.name);
     expect(given.transport.slices == 1 || model.slices == plain.p, "each slice when it is taken");
   }
@@ -149,7 +30,7 @@ void test_host_weights_need_no_copy_stream(const Model& plain, cudaStream_t xla)
   enqueue(device.to_host, other_update);
   const int64_t buffers = counters[kCacheHits] + counters[kCacheMisses];
   const Model model = after_one_step([&](Model& model, int call) {
-    asynchronous_call(model, kInPlaceByThreads, call, xla);
+    asynchronous_call(model, kInPlaceByThreads, initialize(model, kInPlaceByThreads), call, xla);
     cudaStreamSynchronize(xla);
   });
   done.set_value();
@@ -165,13 +46,15 @@ void test_failures(cudaStream_t xla) {
     const auto model = std::make_unique<Model>();
     model->prepare(1);
     cuda::AbortGuard guard;  // of a program that fails before the wait
-    cuda::start(model->call(given.on_host, given.flags), given.transport, guard, xla);
+    cuda::start(model->call(given.on_host, given.flags), given.transport, initialize(*model, given),
+                guard, xla);
   }
   for (const Case& given : {kByThreads, kInPlaceByThreads}) {
     for (const int64_t chunk : {0, 7, -1}) {
       Model model;
       faults.failing_chunk = chunk;
-      const bool threw = throws([&] { asynchronous_call(model, given, 1, xla); });
+      const bool threw =
+          throws([&] { asynchronous_call(model, given, initialize(model, given), 1, xla); });
       cudaStreamSynchronize(xla);
       cuda::Device::current().drain();
       expect(threw == (chunk >= 0), "an error exactly when a worker fails");
@@ -179,7 +62,7 @@ void test_failures(cudaStream_t xla) {
   }
   Model model, other;
   cuda::AbortGuard guard;
-  cuda::start(model.call(kState), kCases[0].transport, guard, xla);
+  cuda::start(model.call(kState), kCases[0].transport, initialize(model, kCases[0]), guard, xla);
   expect(throws([&] { cuda::wait(&model.accumulator, other.buffers(), xla); }),
          "an error for a buffer that moved");
   cuda::Device::current().drain();
@@ -188,8 +71,7 @@ void test_failures(cudaStream_t xla) {
 }  // namespace
 
 void test_updates() {
-  const Model plain =
-      after_one_step([](Model& model, int call) { model.prepare(call), model.plain_call(); });
+  const Model plain = plain_step();
   const auto expect_plain = [&](const char* what, auto run) {
     const Model model = after_one_step([&](Model& model, int call) {
       model.prepare(call), run(model.call(0)), model.look(model.stats.norms[kOfGradient]);
