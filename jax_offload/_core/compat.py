@@ -1,6 +1,7 @@
 """Everything that depends on the version of JAX, or on what it does not promise."""
 
 import contextlib
+import enum
 import itertools
 import os
 import re
@@ -12,7 +13,7 @@ from typing import Any
 import jax
 import jax.extend.source_info_util
 import numpy as np
-from jax._src import checkify, effects
+from jax._src import checkify, dispatch, distributed, effects
 from jax._src.core import positional_effects
 from jax._src.interpreters.ad import jvp_jaxpr
 from jax._src.interpreters.batching import batch_jaxpr_axes, zero_if_mapped
@@ -25,7 +26,7 @@ from jax.extend.core import (
     Primitive,
     jaxpr_as_fun,
 )
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
@@ -51,6 +52,11 @@ def can_constrain_layout(x: Leaf) -> bool:
 def is_tracing() -> bool:
     """Whether operations are being recorded into a program, as under jit, and not run."""
     return isinstance(jax.device_put(0), jax.core.Tracer)
+
+
+def coordinator() -> Any:
+    """The key-value store of jax.distributed."""
+    return distributed.global_state.client
 
 
 def assemble_on_host(
@@ -105,14 +111,33 @@ def varying_axes(x: Leaf) -> frozenset[Hashable]:
     return jax.typeof(x).manual_axis_type.varying
 
 
+class Propagation(enum.IntEnum):
+    """The directions in which Shardy may carry a sharding."""
+
+    NONE = 0
+    FORWARD = 1
+    BACKWARD = 2
+
+
+def propagate_only(x: ir.Value, direction: Propagation) -> ir.Value:
+    return sdy.propagation_barrier(x, int(direction))
+
+
+def lower_with_devices(primitive: Primitive) -> None:
+    """JAX tells a lowering rule the devices only if a primitive of the program asks for them."""
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
 _like_p = Primitive("jax_offload_shard_like")
-_like_p.def_abstract_eval(lambda x, like, name: x)
+_like_p.def_abstract_eval(lambda x, like, **_: x)
 batching.defbroadcasting(_like_p)
 
 
-def _lower_like(ctx: mlir.LoweringRuleContext, x: ir.Value, like: ir.Value, name: str) -> Lowered:
+def _lower_like(
+    ctx: mlir.LoweringRuleContext, x: ir.Value, like: ir.Value, name: str, direction: Propagation
+) -> Lowered:
     if CONFIG.jax_use_shardy_partitioner:
-        x = sdy.propagation_barrier(x, 0)  # in no direction: x forgets how it was made
+        x = propagate_only(x, direction)
         for member in (x, like):
             sdy.sharding_group(member, zlib.crc32(f"{name}{x.type}".encode()))
     return [x]
@@ -121,9 +146,31 @@ def _lower_like(ctx: mlir.LoweringRuleContext, x: ir.Value, like: ir.Value, name
 mlir.register_lowering(_like_p, _lower_like)
 
 
-def shard_like(x: jax.Array, like: jax.Array, name: str) -> jax.Array:
-    """Has the compiler split `x` as it splits `like`. JAX's shard_alike ended with 0.10."""
-    return _like_p.bind(x, like, name=name)
+def shard_like(
+    x: jax.Array, like: jax.Array, name: str, direction: Propagation = Propagation.NONE
+) -> jax.Array:
+    """Has the compiler split `x` as it splits `like`. JAX's shard_alike ended with 0.10.
+
+    By default `x` forgets how it was made. With BACKWARD, it is also made in that way.
+    """
+    return _like_p.bind(x, like, name=name, direction=direction)
+
+
+_forward_p = Primitive("jax_offload_split_forward")
+_forward_p.def_abstract_eval(lambda x: x)
+batching.defvectorized(_forward_p)
+
+
+def _lower_forward(ctx: mlir.LoweringRuleContext, x: ir.Value) -> Lowered:
+    return [propagate_only(x, Propagation.FORWARD) if CONFIG.jax_use_shardy_partitioner else x]
+
+
+mlir.register_lowering(_forward_p, _lower_forward)
+
+
+def shielded(x: jax.Array) -> jax.Array:
+    """The same array. How the compiler splits `x` does not depend on what uses this one."""
+    return _forward_p.bind(x)
 
 
 def scan_sections(eqn: JaxprEqn) -> tuple[int, int]:
@@ -359,6 +406,13 @@ def accept_unreduced(primitive: Primitive) -> None:
 def can_be_put(x: Leaf) -> bool:
     """Whether jax.device_put takes `x` to a memory space. In 0.12.1 a partial sum recurses."""
     return not jax.typeof(x).is_high
+
+
+def zeros_of(like: Aval) -> jax.Array:
+    """Unless their mesh is the current one, JAX leaves the split out of the zeros' type."""
+    mesh, current = like.sharding.mesh, jax.sharding.get_abstract_mesh()
+    with jax.sharding.use_abstract_mesh(mesh if current.empty and mesh.explicit_axes else current):
+        return ad.zeros_like_aval(like)
 
 
 def cotangent_type(x: Leaf) -> Aval:

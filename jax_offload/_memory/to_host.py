@@ -55,7 +55,7 @@ def to_host(layers: PyTree) -> PyTree:
     )
     if needed:
         await_frees()
-        capacity.require_room_for_weights(needed)
+        capacity.require_room_for_weights(needed, targets)
 
     def move(leaf: Leaf, target: jax.sharding.Sharding, dtype: np.dtype) -> jax.Array:
         if isinstance(leaf, jax.core.Tracer):

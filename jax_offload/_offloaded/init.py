@@ -123,7 +123,8 @@ def init(config: Config, params: optax.Params) -> OffloadedState:
     if on_host:
         pinned.await_frees()
         capacity.require_room(
-            sum(addressable_bytes(x.shape, x.dtype, x.sharding) for x in on_host), dict
+            sum(addressable_bytes(x.shape, x.dtype, x.sharding) for x in on_host),
+            [x.sharding for x in on_host],
         )
     # A step's results are committed if any argument is, and must come out as they went in.
     committed = bool(on_host or config.sharding) or any(

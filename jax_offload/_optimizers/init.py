@@ -93,6 +93,7 @@ def init(config: OptimizerConfig, params: optax.Params) -> optax.OptState:
         await_frees()
         capacity.require_room(
             allocate.pinned_bytes(layouts, device_shardings),
+            shardings,
             lambda: {f"moments={m!r}, remainder={r!r}": with_formats(m, r) for m, r in _SMALLER},
         )
     # A step's results are committed if any argument is, and must come out as they went in.

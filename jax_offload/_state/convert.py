@@ -176,7 +176,7 @@ def _require_room(state: optax.OptState, target: optax.OptState) -> None:
     same = structure_of(state) == structure_of(target)
     if (needed := pinned(target) - same * pinned(state)) > 0:
         await_frees()
-        capacity.require_room(needed, dict)
+        capacity.require_room(needed, [x.sharding for x in jax.tree.leaves(target) if pinned(x)])
 
 
 def convert_state(

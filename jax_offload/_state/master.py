@@ -50,7 +50,9 @@ def _in_numpy(param: jax.Array, bits: Leaf, dtype: str) -> jax.Array:
     float32, sharding = np.dtype("float32"), plain_sharding(param.sharding)
     if placement.is_gpu(sharding):
         await_frees()
-        capacity.require_room_for_weights(addressable_bytes(param.shape, float32, sharding))
+        capacity.require_room_for_weights(
+            addressable_bytes(param.shape, float32, sharding), [sharding]
+        )
     master = pinned.writable_zeros(param.shape, float32, sharding)
     for shard in master.addressable_shards:
         memory = pinned.memory_of(shard)

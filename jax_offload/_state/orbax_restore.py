@@ -94,10 +94,10 @@ def _read(sources: Sequence[Source], buffer: Buffer) -> list[jax.Array]:
     )
     if pinned:
         await_frees()
-        if pinned > (available := capacity.available_bytes()):
+        if pinned > (available := capacity.share(pinned, [x.sharding for x in sources])).nbytes:
             raise MemoryError(
                 f"The checkpoint needs {pinned / 1e9:.2f} GB of pinned host memory, and "
-                f"{available / 1e9:.2f} GB is available. Delete any state that it replaces, and "
+                f"{available}. Delete any state that it replaces, and "
                 "restore to jax_offload.abstract_state, which takes no memory."
             )
     arrays, reads = [], []
