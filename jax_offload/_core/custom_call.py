@@ -16,12 +16,13 @@ from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo as hlo
 
-from jax_offload._core import extension, simulator
+from jax_offload._core import environment, extension, simulator
 from jax_offload._core.compat import DEVICE, is_on_host
 from jax_offload._core.per_device import per_device
 from jax_offload._core.sharding import NEEDS_SHARDING
 from jax_offload._core.signature import trim_attributes
 from jax_offload._core.types import Arrays, Aval, Batched, Dims, Lowered
+from jax_offload._core.warnings import warn
 
 Fresh = tuple[tuple[int, ...], DTypeLike]  # of a result that aliases no operand
 
@@ -143,6 +144,8 @@ def _lower(
             "jax.jit(tx.init) under jax.default_device, if the CPU is not the default."
         )
     require_one_device(ctx)
+    if platform == "cuda" and target in ("start", "copy_start") and environment.has_one_queue():
+        warn(environment.ONE_QUEUE)
     if target in ("run", "start"):  # of which every step has one
         trim_attributes(ctx)
     rule: Any = jax.ffi.ffi_lowering(

@@ -15,7 +15,7 @@ import numpy as np
 import optax
 
 from jax_offload import _native
-from jax_offload._core import extension
+from jax_offload._core import environment, extension
 from jax_offload._core.sizes import spell
 from jax_offload._core.supported import SUPPORTED, parse_version, remedy_for
 from jax_offload._core.types import PyTree
@@ -142,6 +142,12 @@ def _link(root: Path) -> Outcome:
     return NOTE, found, remedy
 
 
+def _queues(root: Path) -> Outcome:
+    if environment.has_one_queue():
+        return NOTE, "one, for all streams", environment.ONE_QUEUE
+    return OK, "each stream may have its own", ""
+
+
 def _memory(root: Path) -> Outcome:
     room = capacity.host_memory(root)
     found = f"{spell(room, 'B')} available: float32 moments for {spell(room // 8)} parameters"
@@ -182,6 +188,7 @@ _CHECKS: dict[str, tuple[Callable[[Path], Outcome], str]] = {
     "versions": (_versions, _REINSTALL),
     "GPU": (_gpu, _NO_BACKEND),
     "link": (_link, "Run jax-offload profile to measure the link."),
+    "queues": (_queues, _REINSTALL),
     "pinnable memory": (
         _memory,
         "Mend any fault above. Otherwise free host memory, or raise `ulimit -l` (in Docker, "

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_offload._core import environment
 from jax_offload._offloaded.update import SCOPE
 from jax_offload._state.state import is_ours
 from jax_offload._streamed.findings import Findings
@@ -130,4 +131,7 @@ def explain(compiled: jax.stages.Compiled) -> Explanation:
     elif is_serial and not streamed:
         pipelined = text.startswith("HloModule jit_pipelined_step")
         advice.append(why_serial(schedule, pipelined=pipelined))
+    if environment.has_one_queue() and any(x.is_ours and "S(5)" in x.result for x in instructions):
+        overlapped = False
+        advice.append(environment.ONE_QUEUE)
     return Explanation(device_bytes, host_bytes, donated and not copied, overlapped, tuple(advice))
