@@ -11,19 +11,30 @@ from jax_offload._core.dataflow import MATMULS
 _LOWERED_MATMULS = ("stablehlo.dot_general", "stablehlo.convolution")
 
 
-def has_matmuls(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether matrix products come before the step: a backward pass that it can hide under."""
+def multiplies(ctx: mlir.LoweringRuleContext, outer: Any) -> bool:
+    """Whether an operation is a matrix product, or holds or calls one."""
     found = False
 
-    def look(operation: ir.Operation) -> ir.WalkResult:
+    def look(operation: Any) -> ir.WalkResult:
         nonlocal found
+        if operation.name == "func.call":
+            callee = operation.attributes["callee"].value
+            functions = ctx.module_context.symbol_table
+            found = callee in functions and multiplies(ctx, functions[callee].operation)
         found = found or operation.name in _LOWERED_MATMULS
         return ir.WalkResult.INTERRUPT if found else ir.WalkResult.ADVANCE
 
-    ctx.module_context.module.operation.walk(look)
+    outer.walk(look)
+    return found
+
+
+def has_matmuls(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether matrix products come before the step: a backward pass that it can hide under."""
     # From JAX 0.11 a scan's body joins the module only once it is whole, but its equations show.
-    lowered = ctx.module_context.lowering_cache
-    return found or any(key.primitive.name in MATMULS for key in lowered)
+    lowered = (key.primitive.name for key in ctx.module_context.lowering_cache)
+    return any(x in MATMULS for x in lowered) or multiplies(
+        ctx, ctx.module_context.module.operation
+    )
 
 
 def keeps_its_host_arguments(ctx: mlir.LoweringRuleContext, types: str) -> bool:

@@ -16,9 +16,10 @@ from jax_offload._core import program, simulator
 from jax_offload._core.custom_call import platform_in, primitive, require_one_device, rows_first
 from jax_offload._core.types import Arrays, Aval, Batched, Dims, Lowered, PyTree, TreeDef
 from jax_offload._fused import cpu_backend, host_params
-from jax_offload._fused.shard_map import on_each_shard
+from jax_offload._fused.backward_pass import BackwardPass
+from jax_offload._fused.shard_map import call_by_call, on_each_shard
 from jax_offload._fused.spec import LoweringContext, Operands, Results, StepSpec
-from jax_offload._fused.step import whole_step
+from jax_offload._fused.step import is_beside_matmuls, whole_step
 from jax_offload._fused.waste import Placement
 
 step_p = primitive("step")
@@ -60,11 +61,24 @@ def _lower(
         on_gpu or simulator.is_on(), computes_gradients=program.has_matmuls(ctx)
     )
 
+    values, offloads = structure.unflatten(flat), any(x.layout.offloaded for x in spec.leaves)
+    overlaps = context.on_gpu and offloads and is_beside_matmuls(spec, values, context)
+    if (
+        overlaps
+        and spec.axes
+        and not mapped
+        and (found := BackwardPass(ctx, values.grads)).has_room
+    ):
+        context = context._replace(backward_pass=found)
+
     def on_one_device(operands: Operands) -> Results:
         return whole_step(spec, operands if on_gpu else cpu_backend.placed(spec, operands), context)
 
     body: Callable[[Operands], Results] = on_one_device
-    if spec.mesh is not None:
+    if spec.mesh is not None and context.backward_pass:
+        order = sorted(spec.leaf_indices, key=lambda i: found.position([i]))
+        body = functools.partial(call_by_call, body, spec, order)
+    elif spec.mesh is not None:
         body = functools.partial(on_each_shard, body, spec)
     for _ in range(mapped):
         body = jax.vmap(body)
@@ -85,6 +99,6 @@ def refuse_derivative(*_: object, **__: object) -> NoReturn:
     )
 
 
-mlir.register_lowering(step_p, _lower)
+mlir.register_lowering(step_p, _lower, cacheable=False)  # it reads the code around it
 batching.primitive_batchers[step_p] = _batch
 ad.primitive_jvps[step_p] = refuse_derivative

@@ -1,12 +1,15 @@
 """From a step's whole arrays to one device's shards, and back."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_offload._core.compat import shard_like
+from jax_offload._core.barriers import barrier
+from jax_offload._core.compat import is_on_host, shard_like, shielded
+from jax_offload._core.per_device import viewing
 from jax_offload._core.sharding import typed_spec
 from jax_offload._core.types import AnyMesh, Arrays, Leaf, PyTree
 from jax_offload._fused.spec import Operands, Results, StepSpec
@@ -85,13 +88,37 @@ def on_each_shard(
     return Results(updates, _refilled(results.slots, operands.slots), results.progress)
 
 
+def call_by_call(
+    body: Callable[[Operands], Results], spec: StepSpec, order: Sequence[int], operands: Operands
+) -> Results:
+    """The same, with a shard_map for each call, so that none of them needs every gradient.
+
+    `order` is that in which leaves are waited for. Each one's all-gather, if it needs one, then
+    runs during the wait for the next.
+    """
+    view = LocalView(spec, operands)
+    with viewing(spec.mesh):
+        local = body(view.operands)
+    shards, whole = list(local.updates), {}
+    for i, later in itertools.pairwise(i for i in order if operands.is_offloaded(i)):
+        whole[i], shards[later] = barrier((view.param(i, shards[i]), shards[later]))
+    results = view.results(local._replace(updates=shards))
+    return results._replace(updates=[whole.get(i, x) for i, x in enumerate(results.updates)])
+
+
 class LocalView:
     """A step's operands as `per_device` takes them, and its results made whole again."""
 
     def __init__(self, spec: StepSpec, operands: Operands) -> None:
         self._spec, self._whole, self._specs = spec, operands, _operand_specs(spec)
         self._params: dict[int, jax.Array] = {}
-        self.operands: Operands = self._recast(operands, self._specs, _WHOLE)
+        pairs = zip(operands.grads, self._specs.grads, strict=True)
+        grads = [self._recast(x, old, _WHOLE) for x, old in pairs]
+        rest: Any = operands._replace(grads=[None] * len(grads))  # type: ignore[list-item]
+        if spec.mesh and spec.mesh.auto_axes:  # or a loop would carry weights split as their state
+            params = jax.tree.map(lambda x: x if is_on_host(x) else shielded(x), operands.params)
+            rest = rest._replace(params=params)
+        self.operands: Operands = self._recast(rest, self._specs, _WHOLE)._replace(grads=grads)
 
     def _recast(self, tree: PyTree, old: PyTree, new: PyTree) -> PyTree:
         if (mesh := self._spec.mesh) is None:

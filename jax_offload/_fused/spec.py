@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh
 from jax_offload._core.abi import Flag, Role, Stage
 from jax_offload._core.compat import is_on_host
 from jax_offload._core.types import Arrays, PyTree
+from jax_offload._fused.backward_pass import BackwardPass
 from jax_offload._state.layout import LeafLayout
 from jax_offload._state.offload import Offload
 from jax_offload._state.state import Progress
@@ -126,6 +127,7 @@ class LoweringContext(NamedTuple):
 
     on_gpu: bool  # or on the simulator
     computes_gradients: bool
+    backward_pass: BackwardPass | None = None  # if the starts must be tied to it
 
 
 class RuleHyperparams(NamedTuple):

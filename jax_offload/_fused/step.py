@@ -150,9 +150,15 @@ def update_leaves(
 ) -> dict[Bucket, Updated]:
     started: dict[Bucket, AsyncUpdate] = {}
     previous = last_pending = None
-    for bucket in buckets.buckets(
+    groups = buckets.buckets(
         spec, operands, spec.leaf_indices, on_gpu=context.on_gpu, beside_matmuls=beside_matmuls
-    ):
+    )
+    offloaded = [x for x in groups if operands.is_offloaded(x[0])]
+    if backward_pass := context.backward_pass:
+        tied = backward_pass.tie({x: {i: operands.grads[i] for i in x} for x in offloaded})
+        grads = dict(enumerate(operands.grads)) | {i: x[i] for x in tied.values() for i in x}
+        operands = operands._replace(grads=list(grads.values()))
+    for bucket in groups:
         if last_pending and not beside_matmuls and operands.is_offloaded(bucket[0]):
             decision, started[last_pending] = after_start(decision, started[last_pending])
         previous = started[bucket] = start(
@@ -166,13 +172,14 @@ def update_leaves(
         )
         last_pending = bucket if previous.pending else last_pending
     # A backward pass starts the leaves in about the reverse of the tree's order.
-    return complete(
-        spec,
-        operands,
-        context,
-        decision.scalars,
-        dict(reversed(started.items())) if beside_matmuls else started,
-    )
+    started = dict(reversed(started.items())) if beside_matmuls else started
+    if backward_pass:
+        tokens = backward_pass.tie({x: started[x].token for x in offloaded})
+        started = {
+            x: started[x].with_token(tokens.get(x, started[x].token))
+            for x in sorted(started, key=backward_pass.position)
+        }
+    return complete(spec, operands, context, decision.scalars, started)
 
 
 def finish(
@@ -229,10 +236,13 @@ def _in_tree_order(stats: Mapping[Bucket, jax.Array]) -> jax.Array:
     return together if rows == sorted(rows) else together[jnp.array(rows)]
 
 
+def is_beside_matmuls(spec: StepSpec, operands: Operands, context: LoweringContext) -> bool:
+    """A norm holds every start back until the matrix products are over."""
+    return context.computes_gradients and not (spec.skip_nonfinite or operands.waits_for_norm)
+
+
 def whole_step(spec: StepSpec, operands: Operands, context: LoweringContext) -> Results:
-    # A norm holds every start back until the matrix products are over.
-    held = spec.skip_nonfinite or operands.waits_for_norm
-    beside_matmuls = context.computes_gradients and not held
+    beside_matmuls = is_beside_matmuls(spec, operands, context)
     # The backward pass still reads a parameter after its gradient exists. To let a start write it
     # then, XLA would copy the parameter or put the start off. So those are added after the wait.
     fused = {i for i, leaf in enumerate(spec.leaves) if leaf.fused}

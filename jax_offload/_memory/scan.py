@@ -18,8 +18,8 @@ import jax.numpy as jnp
 from jax_offload._core.abi import Direction
 from jax_offload._core.barriers import barrier
 from jax_offload._core.types import Arrays, PyTree
+from jax_offload._memory.layers import Axes
 from jax_offload._memory.transfer import (
-    Axes,
     Transfer,
     beside,
     copy_done,

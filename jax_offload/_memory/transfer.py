@@ -8,7 +8,7 @@ lowered, since only then is it known whether its operands are split over Auto me
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,17 +18,21 @@ from jaxlib.mlir import ir
 
 from jax_offload._core import simulator
 from jax_offload._core.abi import Direction
-from jax_offload._core.axis_rules import part_shape
 from jax_offload._core.barriers import barrier, refuse_second_derivative
-from jax_offload._core.compat import DEVICE, HOST, accept_unreduced, can_be_put, is_on_host
+from jax_offload._core.compat import (
+    DEVICE,
+    HOST,
+    accept_unreduced,
+    can_be_put,
+    is_on_host,
+    lower_with_devices,
+)
 from jax_offload._core.custom_call import call, platform_in, primitive, row_major, spans_devices
 from jax_offload._core.types import Arrays, Aval, Batched, Dims, Lowered, PyTree
-from jax_offload._memory import placement
+from jax_offload._memory import auto_axes, placement, xla_copies
+from jax_offload._memory.auto_axes import Role
+from jax_offload._memory.layers import Axes, layer_type, stacked
 from jax_offload._memory.placement import TINY
-
-T = TypeVar("T")
-
-Axes = tuple[int | None, ...]  # that count each stack's layers; None for a whole array
 
 
 class Transfer(NamedTuple):
@@ -173,29 +177,12 @@ def _params(transfer: Transfer) -> dict[str, Hashable]:
     )
 
 
-def _without(items: Sequence[T], axis: int | None) -> tuple[T, ...]:
-    return (*items,) if axis is None else (*items[:axis], *items[axis + 1 :])
-
-
-def layer_type(stack: Aval, axis: int | None, parts: int | None = None) -> Aval:
-    """Of a stack's type."""
-    if axis is not None and parts:
-        return stack.update(shape=part_shape(stack.shape, axis, parts), memory_space=DEVICE)
-    spec = stack.sharding.spec
-    sharding = stack.sharding.update(spec=spec.update(partitions=_without(spec.partitions, axis)))
-    return stack.update(shape=_without(stack.shape, axis), sharding=sharding, memory_space=DEVICE)
-
-
-def _stacked(items: Sequence[T], axis: int, item: T) -> tuple[T, ...]:
-    return *items[:axis], item, *items[axis:]
-
-
 @reserve_p.def_abstract_eval
 def _reserve_types(layer: Aval, *, length: int, axis: int, on_host: bool) -> list[Aval]:
     spec = layer.sharding.spec
-    spec = spec.update(partitions=_stacked(spec.partitions, axis, None))
+    spec = spec.update(partitions=stacked(spec.partitions, axis, None))
     sharding = layer.sharding.update(spec=spec)
-    shape, space = _stacked(layer.shape, axis, length), HOST if on_host else DEVICE
+    shape, space = stacked(layer.shape, axis, length), HOST if on_host else DEVICE
     return [layer.update(shape=shape, sharding=sharding, memory_space=space)]
 
 
@@ -214,7 +201,7 @@ def _done_types(*operands: Aval, direction: Direction, axes: Axes, **_: object) 
 
 
 def _empty_stack(layer: jax.Array, *, length: int, axis: int, on_host: bool) -> list[jax.Array]:
-    stack = jax.lax.empty(_stacked(layer.shape, axis, length), layer.dtype)
+    stack = jax.lax.empty(stacked(layer.shape, axis, length), layer.dtype)
     if simulator.is_on():  # the CPU backend shares one constant, and copies it when it is written
         (stack,) = call("claim", [stack])
     # XLA allocates an empty array directly in the memory that it is moved to.
@@ -276,77 +263,26 @@ def _attribute(axes: Axes) -> tuple[int, ...]:
     return tuple(-1 if axis is None else axis for axis in axes)
 
 
-def _xla_stack(layer: jax.Array, *, length: int, axis: int, **_: object) -> list[jax.Array]:
-    """XLA cannot split an empty array. It moves these zeros to where their updates come from."""
-    zeros = jnp.expand_dims(jnp.zeros_like(layer), axis)
-    return [jnp.broadcast_to(zeros, _stacked(layer.shape, axis, length))]
-
-
-def _first_of(
-    stack: jax.Array, index: jax.Array, axis: int, parts: int | None
-) -> tuple[jax.Array, int]:
-    """Where a layer begins, and its extent. An index outside the stack means the nearest layer.
-
-    That is harmless, since a loop has fetched that layer by then, and stores it again later. An
-    exchange has not: see `placeholders`.
-    """
-    parts = parts or stack.shape[axis]
-    extent = stack.shape[axis] // parts
-    return jnp.clip(index, 0, parts - 1) * extent, extent
-
-
-def _xla_fetch(
-    stacks: Sequence[jax.Array], index: jax.Array, axes: Axes, parts: int | None
-) -> Arrays:
-    def fetch(stack: jax.Array, axis: int | None) -> jax.Array:
-        if axis is None:  # XLA would start every whole copy at once
-            return barrier((stack, index))[0]
-        layer = jax.lax.dynamic_slice_in_dim(stack, *_first_of(stack, index, axis, parts), axis)
-        return layer if parts else layer.squeeze(axis)
-
-    return jax.device_put(list(map(fetch, stacks, axes)), DEVICE)
-
-
-def _xla_start(*operands: jax.Array, axes: Axes, parts: int | None, **_: object) -> Arrays:
-    """The layers that an exchange is given are still to be stored, so it fetches at its end."""
-    *layers, index = operands[len(axes) :]
-    return [*(layers or _xla_fetch(operands, index, axes, parts)), index]
-
-
 def _our_placeholders(*operands: jax.Array, axes: Axes, **_: object) -> Arrays:
     return list(operands[len(axes) : -1])
 
 
-def _xla_placeholders(*operands: jax.Array, axes: Axes, parts: int | None) -> Arrays:
-    return _xla_fetch(operands, operands[-1], axes, parts)
-
-
-def _xla_done(
-    *operands: jax.Array,
-    direction: Direction,
-    axes: Axes,
-    parts: int | None,
-    fixed_index: int,
-    is_exchange: bool,
-    **_: object,
-) -> list[jax.Array]:
-    stacks, layers = operands[: len(axes)], operands[len(axes) : -2]
-    # A traced index is also the token, by which a store follows the fetches from its stack.
-    index = operands[-2 if fixed_index < 0 else -1]
-    if direction == Direction.TO_DEVICE:
-        return _xla_fetch(stacks, index, axes, parts) if is_exchange else list(layers)
-
-    def store(stack: jax.Array, layer: jax.Array, axis: int | None) -> jax.Array:
-        layer = jax.device_put(layer, HOST) if is_on_host(stack) else layer
-        if axis is None:
-            return layer
-        first, _ = _first_of(stack, index, axis, parts)
-        return jax.lax.dynamic_update_index_in_dim(stack, layer, first, axis)
-
-    return list(map(store, stacks, layers, axes))
+def _roles(bound: Primitive, operands: int, params: dict[str, Any]) -> tuple[list[Role], ...]:
+    """Of the operands, and of the results."""
+    axes = params["axes"] if "axes" in params else (params["axis"],)
+    stacks, layers = (
+        [Role(k, axis, is_stack, bool(params.get("parts"))) for k, axis in enumerate(axes)]
+        for is_stack in (True, False)
+    )
+    if bound is reserve_p:
+        return layers, stacks
+    if bound is copy_start_p:
+        return [*stacks, *layers][: operands - 1], layers
+    return [*stacks, *layers], layers if params["direction"] == Direction.TO_DEVICE else stacks
 
 
 def _lower(
+    bound: Primitive,
     ours: Callable[..., Arrays],
     xlas: Callable[..., Arrays],
     ctx: mlir.LoweringRuleContext,
@@ -361,8 +297,12 @@ def _lower(
     if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes) or (
         spans_devices(ctx) and not mesh.explicit_axes
     ):
-        # No type shows the shards, and a custom call would gather them. XLA splits its own copies.
-        body = functools.partial(xlas, **params)
+        # No type shows the shards, and a plain custom call would gather them.
+        if not auto_axes.can_partition(ctx):
+            body = functools.partial(xlas, **params)
+        elif bound is not placeholders_p:
+            roles = _roles(bound, len(operands), params)
+            return auto_axes.lower(ctx, body, operands, *roles, is_new=bool(params.get("tag")))
     elif mesh.explicit_axes and mesh.size > 1:
         in_specs, out_specs = ([x.sharding.spec for x in types] for types in (types_in, types_out))
         body = jax.shard_map(
@@ -397,13 +337,16 @@ def _batch_transfer(
     return results, [*out, None] if bound is copy_start_p else out
 
 
-mlir.register_lowering(reserve_p, functools.partial(_lower, _empty_stack, _xla_stack))
-mlir.register_lowering(copy_start_p, functools.partial(_lower, _call_start, _xla_start))
-mlir.register_lowering(copy_done_p, functools.partial(_lower, _call_done, _xla_done))
 placeholders_p.def_abstract_eval(_our_placeholders)
-mlir.register_lowering(
-    placeholders_p, functools.partial(_lower, _our_placeholders, _xla_placeholders)
-)
+_LOWERINGS: list[tuple[Primitive, Callable[..., Arrays], Callable[..., Arrays]]] = [
+    (reserve_p, _empty_stack, xla_copies.reserve),
+    (copy_start_p, _call_start, xla_copies.start),
+    (copy_done_p, _call_done, xla_copies.done),
+    (placeholders_p, _our_placeholders, xla_copies.placeholders),
+]
+for _bound, _ours, _xlas in _LOWERINGS:
+    mlir.register_lowering(_bound, functools.partial(_lower, _bound, _ours, _xlas))
+    lower_with_devices(_bound)
 batching.primitive_batchers[reserve_p] = _batch_reserve
 for _bound in (copy_start_p, copy_done_p, placeholders_p):
     batching.primitive_batchers[_bound] = functools.partial(_batch_transfer, _bound)

@@ -11,18 +11,18 @@ from collections.abc import Iterator, Sequence
 import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
-from jax.interpreters import ad
 
 from jax_offload._core.abi import Direction
 from jax_offload._core.axis_rules import Slicing, part_of, sum_dtype, with_part
 from jax_offload._core.barriers import barrier
-from jax_offload._core.compat import is_on_host
+from jax_offload._core.compat import is_on_host, zeros_of
 from jax_offload._core.dataflow import Dataflow, Environment, Node, Value, upstream
 from jax_offload._core.sharding import has_hidden_axes
 from jax_offload._core.types import Arrays, PyTree
 from jax_offload._fused.waste import Placement
+from jax_offload._memory.layers import layer_type
 from jax_offload._memory.scan import Order, Overwrite, Prefetch, StoreResult, scan_layers
-from jax_offload._memory.transfer import beside, copy_start, filled, layer_type
+from jax_offload._memory.transfer import beside, copy_start, filled
 
 # In bytes of state. A turn or a slice has about a 32nd of all, so that little is in transit and
 # the first fetch and the last store are short; but enough to repay a wait.
@@ -181,10 +181,10 @@ class _Schedule:
             if old := next((old for old, x in overwrites.items() if x is value), None):
                 return operands[old]
             dtype = sum_dtype(value.aval.dtype) if axes[value] is None else value.aval.dtype
-            return ad.zeros_like_aval(value.aval.update(dtype=dtype))
+            return zeros_of(value.aval.update(dtype=dtype))
 
         fetch = prefetch(list(sent.values()))
-        like = [ad.zeros_like_aval(layer_type(x.aval, axes[x], parts)) for x in sent]
+        like = [zeros_of(layer_type(x.aval, axes[x], parts)) for x in sent]
         movers = [
             prefetch(only_read),
             Overwrite(fetch, StoreResult(fetch.stacks, fetch.axes, like, "", parts)),

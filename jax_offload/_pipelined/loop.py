@@ -11,7 +11,8 @@ import numpy as np
 import optax
 
 from jax_offload._core.checks import is_host_integer
-from jax_offload._core.compat import is_on_host
+from jax_offload._core.compat import Propagation, is_on_host, shard_like
+from jax_offload._core.sharding import has_hidden_axes
 from jax_offload._core.types import Leaf, PyTree
 from jax_offload._optimizers.apply import apply_gradients, needs_a_loop, trace_update
 from jax_offload._pipelined.schedule import update_under_gradient
@@ -102,7 +103,7 @@ class _Step:
                     f"grad_fn returned a {type(results).__name__}; it must return (out, grads), as "
                     "jax.value_and_grad(loss) does."
                 )
-            return results[1], results[0]
+            return _split_like(results[1], params), results[0]
 
         def pipelined_step(
             params: optax.Params,
@@ -116,7 +117,7 @@ class _Step:
                 return params, state, *first_step(params, args)
             update = trace_update(tx, grads, state, params, _unpack(extra))
             params, state, (out, grads) = update_under_gradient(update, grad_fn, params, args)
-            return params, state, grads, out
+            return params, state, _split_like(grads, params), out
 
         self._tx, self._checked = tx, set[Hashable]()
         self._first = jax.jit(first_step)
@@ -176,6 +177,22 @@ class _Step:
             params,
         )
         return self._later(params).lower(params, state, grads, extra, args)
+
+
+def _split_like(grads: optax.Updates, params: optax.Params) -> optax.Updates:
+    """On Auto axes, XLA would keep each whole gradient on every device."""
+    weights = dict(jax.tree.leaves_with_path(params))
+
+    def split(path: jax.tree_util.KeyPath, grad: Leaf) -> Leaf:
+        like = weights.get(path)
+        if like is None or not has_hidden_axes(like) or is_on_host(like) or not like.size:
+            return grad
+        name = jax.tree_util.keystr(path)
+        return (
+            shard_like(grad, like, name, Propagation.BACKWARD) if like.shape == grad.shape else grad
+        )
+
+    return jax.tree.map_with_path(split, grads)
 
 
 def _apply(

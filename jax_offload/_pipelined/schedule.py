@@ -1,5 +1,6 @@
 """Runs the last batch's update under this batch's forward pass."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -51,9 +52,18 @@ def _run(
         return layers.UpdatedLayers(job, started[job], [stacks[i] for i in job.params])
 
     job_of = {param: job for job in jobs for param in job.params}
+
+    def due_in(segment: first_use.Segment) -> list[Job]:
+        return [*dict.fromkeys(job_of[i] for i in segment.params if job_of.get(i) in started)]
+
+    waiting = [segment for segment in segments if due_in(segment)]
+    next_of = {id(a): b for a, b in itertools.pairwise(waiting)}
     for segment in segments:
-        due = dict.fromkeys(job_of[i] for i in segment.params if job_of.get(i) in started)
+        due = due_in(segment)
         layered = [job for job in due if job.scan]
+        # On a mesh a weight may have to be gathered, which then runs beside the product before.
+        if not layered and (later_segment := next_of.get(id(segment))):
+            due += [x for x in due_in(later_segment) if x.deferred.spec.mesh and x not in due]
         for job in due:
             if not job.scan:
                 complete(job, segment.activations)

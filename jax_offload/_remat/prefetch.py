@@ -21,7 +21,8 @@ from jax_offload._core.compat import accept_unreduced, is_ref, lowering_notes, s
 from jax_offload._core.custom_call import primitive
 from jax_offload._core.trees import chosen, merged
 from jax_offload._core.types import Arrays, Aval, Batched, Dims, Lowered, MaybeArrays
-from jax_offload._memory.transfer import Transfer, copy_done, copy_start, layer_type
+from jax_offload._memory.layers import layer_type
+from jax_offload._memory.transfer import Transfer, copy_done, copy_start
 
 _prefetch_p = primitive("prefetch")
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
-from jax.interpreters import ad, batching
+from jax.interpreters import batching
 
 from jax_offload._core import trees
 from jax_offload._core.barriers import barrier, map_alike
@@ -22,6 +22,7 @@ from jax_offload._core.compat import (
     is_ref,
     is_tracing,
     scan_sections,
+    zeros_of,
 )
 from jax_offload._core.dataflow import Dataflow, Node
 from jax_offload._core.trees import chosen, merged
@@ -194,7 +195,7 @@ class _Scan:
 
 
 def _zero_cotangent(x: jax.Array) -> jax.Array:
-    return ad.zeros_like_aval(cotangent_type(x))
+    return zeros_of(cotangent_type(x))
 
 
 def _run(node: Node, flat: Arrays) -> Arrays:

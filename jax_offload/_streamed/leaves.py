@@ -1,7 +1,7 @@
 """Our kernels on one leaf, or on one layer of it, as a node of a graph."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -178,8 +178,12 @@ class Started:
         beside_matmuls: bool = False,
         layer: jax.Array | None = None,
         zero: jax.Array | None = None,
+        tie: Callable[[Arrays], Arrays] = list,
     ) -> None:
-        """A gradient that its sum holds is made of `zero`, and so takes no memory before that."""
+        """A gradient that its sum holds is made of `zero`, and so takes no memory before that.
+
+        Each device's shards of the gradients go through `tie`.
+        """
         self.operations, self._arrays = operations, arrays
         self._spec, operands = _as_step(operations, arrays, beside_matmuls)
         on_gpu = _is_on_gpu(arrays[0][0])
@@ -196,7 +200,7 @@ class Started:
                 grad = jnp.full(grad.shape, -0.0 if zero is None else -zero, operation.grad_dtype)
             beside_param = param is not None and is_on_host(param)
             grads.append(jax.device_put(grad, HOST) if beside_param else grad)
-        self._operands = local._replace(grads=grads)
+        self._operands = local._replace(grads=tie(grads))
         self._scalars = (cast(jax.Array, local.progress),)
         self._bucket = tuple(range(len(operations)))
         with viewing(self._spec.mesh):

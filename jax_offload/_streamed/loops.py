@@ -13,17 +13,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
-from jax.interpreters import ad
 
 from jax_offload._core.abi import Direction
 from jax_offload._core.axis_rules import Slicing, part_of, sum_dtype, with_part
 from jax_offload._core.barriers import barrier
-from jax_offload._core.compat import is_on_host, scan_sections, shard_like
+from jax_offload._core.compat import is_on_host, scan_sections, shard_like, zeros_of
 from jax_offload._core.dataflow import Environment, Node, Value
 from jax_offload._core.jaxprs import in_context_of
 from jax_offload._core.sharding import has_hidden_axes
 from jax_offload._core.types import Arrays, PyTree
 from jax_offload._fused.decision import Condition
+from jax_offload._memory.layers import layer_type
 from jax_offload._memory.placement import is_for_gpu
 from jax_offload._memory.scan import (
     Exchange,
@@ -40,7 +40,6 @@ from jax_offload._memory.transfer import (
     copy_start,
     during,
     exchange_done,
-    layer_type,
     only_if,
     reserve,
 )
@@ -169,7 +168,7 @@ class Emitter:
         return gate and gate.condition.holds(self.arrays[gate.scalars])
 
     def _zeros(self, item: Slice, parts: int | None) -> jax.Array:
-        return ad.zeros_like_aval(layer_type(item[0].aval, item[1], parts))
+        return zeros_of(layer_type(item[0].aval, item[1], parts))
 
     def _prefetch(self, items: Collection[Slice]) -> Prefetch:
         stacks, axes = self.arrays.read(x for x, _ in items), tuple(k for _, k in items)
@@ -231,9 +230,7 @@ class Emitter:
             ]
             return carry, produced, [slices[x] for x in self.stacked]
 
-        totals = [
-            ad.zeros_like_aval(x.aval.update(dtype=sum_dtype(x.aval.dtype))) for x in self.totals
-        ]
+        totals = [zeros_of(x.aval.update(dtype=sum_dtype(x.aval.dtype))) for x in self.totals]
         carry = initial, self.arrays.read(self.homes.old[x] for x, _ in self.carried), totals
         indices = jnp.arange(self.loop.parts, dtype=jnp.int32)
         (carry, stacks, totals), (_, *stored), ys = scan_layers(

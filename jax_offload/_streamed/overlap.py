@@ -2,9 +2,11 @@
 
 It is waited for once a few later ones have started, so that only a few gradients exist at a time.
 XLA keeps no order but that of data, so barriers tie each start and wait to the products around it.
+On a mesh each comes a product later, which a collective can overlap; see _fused/backward_pass.py.
 """
 
 import collections
+import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -81,6 +83,26 @@ def _by_due_date(
     return due
 
 
+def _after_collectives(
+    due: dict[int, list[Node]], nodes: list[Node], heavy: Collection[Node]
+) -> dict[int, list[Node]]:
+    """The same updates, each put off until the next heavy node's operand takes a further one."""
+    last: dict[Value, int] = collections.defaultdict(lambda: -1)
+    needs = {}
+    for node in nodes:
+        needed = max((last[x] for x in node.inputs), default=-1)
+        if node in heavy:
+            needs[node.position], needed = needed, node.position
+        last.update(dict.fromkeys(node.outputs, needed))
+    later = collections.defaultdict(list, {-1: due.pop(-1, [])})
+    positions = list(needs)
+    for position, updates in sorted(due.items()):
+        pairs = itertools.pairwise(positions[positions.index(position) :])
+        found = next((a for a, b in pairs if needs[b] > needs[position]), positions[-1])
+        later[found] += updates
+    return later
+
+
 class Overlap:
     def __init__(self, flow: Dataflow, arguments: Sequence[jax.Array]) -> None:
         self.flow, self.arrays = flow, Environment(flow.closed_over)
@@ -91,12 +113,14 @@ class Overlap:
         self.finished: list[Value] = []  # and not yet tied to any later work
         self.last_result: Value | None = None  # of a heavy node
         self.batches = self.largest_batch = 0
+        self.on_mesh = any(x.spec.axes for x in map(_operation, flow.nodes) if x)
         self.early: list[Node] = []  # the updates that come between two heavy nodes
 
     def run(self) -> Arrays:
         nodes = self.flow.live_nodes()
         heavy = dict.fromkeys(filter(is_heavy, nodes))
         due = _by_due_date(self.flow, nodes, heavy)
+        due = _after_collectives(due, nodes, heavy) if self.on_mesh else due
         ready = due.pop(-1, [])
         for node in heavy:
             self._compute(node.inputs)
@@ -161,6 +185,7 @@ class Overlap:
     def _update(self, nodes: list[Node], *, before: Node | None) -> None:
         """Starts our updates and computes any others."""
         alike = collections.defaultdict(list)
+        operand = self._latest(before.inputs) if before else None
         for node in nodes:
             if operation := _operation(node):
                 alike[id(operation.spec)].append(node)
@@ -171,14 +196,14 @@ class Overlap:
             self._compute([x for node in group for x in node.inputs])
             if group := [node for node in group if node not in self.done]:
                 self.done.update(group)
-                self._start(group, beside_matmuls=before is not None)
-        if before and (operand := self._latest(before.inputs)):
+                self._start(group, beside_matmuls=before is not None, after=operand)
+        if before and operand:
             self.arrays[operand] = self._tie(self.arrays[operand])
             self._wait_for_the_oldest()
             # Their gradients would be held through a loop that needs the most memory of the step.
             while len(self.pending) > 1 and _uses_the_link(before):
                 self._finish(self.pending.pop(0))
-            if self.finished:
+            if self.finished and (not self.on_mesh or _uses_the_link(before)):
                 self.arrays[operand] = self._tie(self.arrays[operand])
 
     def _latest(self, values: Sequence[Value]) -> Value | None:
@@ -203,7 +228,14 @@ class Overlap:
         self.finished = []
         return tree
 
-    def _start(self, nodes: list[Node], *, beside_matmuls: bool) -> None:
+    def _start(
+        self, nodes: list[Node], *, beside_matmuls: bool, after: Value | None = None
+    ) -> None:
+        def tie(grads: Arrays) -> Arrays:
+            if after and self.on_mesh and not any(map(is_on_host, grads)):
+                grads, self.arrays[after] = barrier((grads, self.arrays[after]))
+            return grads
+
         operations = [x for x in map(_operation, nodes) if x]
         arrays = [self.arrays.read(node.inputs) for node in nodes]
         self.batches += 1
@@ -222,6 +254,7 @@ class Overlap:
                     [arrays[i] for i in bucket],
                     beside_matmuls=beside_matmuls,
                     zero=zero,
+                    tie=tie,
                 )
             size = sum(operations[i].leaf.layout.size for i in bucket)
             self.pending.append(_Pending([nodes[i] for i in bucket], started, size, self.batches))

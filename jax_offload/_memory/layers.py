@@ -1,0 +1,29 @@
+"""How the shape and the sharding of a layer follow from those of its stack."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from jax_offload._core.axis_rules import part_shape
+from jax_offload._core.compat import DEVICE
+from jax_offload._core.types import Aval
+
+T = TypeVar("T")
+
+Axes = tuple[int | None, ...]  # that count each stack's layers; None for a whole array
+
+
+def without(items: Sequence[T], axis: int | None) -> tuple[T, ...]:
+    return (*items,) if axis is None else (*items[:axis], *items[axis + 1 :])
+
+
+def layer_type(stack: Aval, axis: int | None, parts: int | None = None) -> Aval:
+    """Of a stack's type."""
+    if axis is not None and parts:
+        return stack.update(shape=part_shape(stack.shape, axis, parts), memory_space=DEVICE)
+    spec = stack.sharding.spec
+    sharding = stack.sharding.update(spec=spec.update(partitions=without(spec.partitions, axis)))
+    return stack.update(shape=without(stack.shape, axis), sharding=sharding, memory_space=DEVICE)
+
+
+def stacked(items: Sequence[T], axis: int, item: T) -> tuple[T, ...]:
+    return *items[:axis], item, *items[axis:]

@@ -1,0 +1,68 @@
+"""The four usual ways to split a model over one mesh axis, "x", and a model to split."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import jax_offload as jo
+
+ROWS, COLUMNS, WHOLE = ("x", None), (None, "x"), (None, None)
+
+
+class Layout(NamedTuple):
+    """The specs of a block's two matrices, of their state, and of the batch."""
+
+    weights: tuple
+    state: tuple
+    batch: tuple
+
+
+LAYOUTS = {
+    "data parallel": Layout((WHOLE, WHOLE), (WHOLE, WHOLE), ROWS),
+    "ZeRO-1": Layout((WHOLE, WHOLE), (ROWS, ROWS), ROWS),
+    "FSDP": Layout((ROWS, ROWS), (ROWS, ROWS), ROWS),
+    "tensor parallel": Layout((COLUMNS, ROWS), (COLUMNS, ROWS), WHOLE),
+}
+
+
+def shardings(mesh, specs, blocks=None):
+    """Of that many blocks, or of a stack of them."""
+    block = [jax.NamedSharding(mesh, jax.P(*[None] * (not blocks), *spec)) for spec in specs]
+    return [block] * blocks if blocks else tuple(block)
+
+
+def loss_on(mesh, layout):
+    """Of a list of blocks, or of a pair of stacks."""
+    split = layout.batch == WHOLE
+    outer, inner = (
+        jax.NamedSharding(mesh, jax.P(*spec)) for spec in (layout.batch, COLUMNS if split else ROWS)
+    )
+
+    def product(x, w, sharding):
+        if mesh.explicit_axes:
+            return jnp.dot(x, w, out_sharding=sharding)
+        return jax.lax.with_sharding_constraint(x @ w, sharding)
+
+    def block(x, w):
+        return x + product(jnp.tanh(product(x, w[0], inner)), w[1], outer), None
+
+    def loss(params, x):
+        if isinstance(params, tuple):
+            x, _ = jax.lax.scan(jax.checkpoint(block, prevent_cse=False), x, params)
+        else:
+            for w in params:
+                x, _ = block(x, w)
+        return jnp.mean(x * x)
+
+    return loss
+
+
+def step_of(loss, tx, way="plain"):
+    def step(params, state, x):
+        value, grads = jax.value_and_grad(loss)(params, x)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, value
+
+    return jo.streamed(step) if way == "streamed" else step
