@@ -41,7 +41,7 @@ def only_split(sharding: _Sharding) -> _Sharding:
 
 def given_shardings(sharding: PyTree, tree: PyTree) -> list[NamedSharding | None]:
     """The `sharding` argument, leaf by leaf. On one device there is nothing to split."""
-    given = trees.per_leaf("sharding", sharding, tree)
+    given = trees.per_leaf("sharding", trees.called(sharding, trees.unboxed(tree)), tree)
     for one in given:
         if isinstance(one, NamedSharding | None):
             continue

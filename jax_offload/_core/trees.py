@@ -52,6 +52,12 @@ def same_tree(name: str, tree: PyTree, other_name: str, other: PyTree) -> None:
     raise ValueError(f"{name} must be a tree like {other_name}, but {difference}.")
 
 
+def called(given: PyTree, params: PyTree) -> PyTree:
+    """A tree, or what a function gives. A tree of Equinox's may be callable too."""
+    leaves = jax.tree.leaves(given)
+    return given(params) if leaves and all(map(callable, leaves)) else given
+
+
 def per_leaf(
     name: str, prefix: PyTree, tree: PyTree, is_leaf: Callable[[object], bool] = lambda _: False
 ) -> list[Leaf]:

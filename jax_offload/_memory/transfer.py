@@ -300,6 +300,12 @@ def _lower(
         # No type shows the shards, and a plain custom call would gather them.
         if not auto_axes.can_partition(ctx):
             body = functools.partial(xlas, **params)
+        elif bound is reserve_p:
+            # JAX drops a device_put from the code that it lowers for the compiler.
+            body = functools.partial(body, on_host=False)
+            roles = _roles(bound, 1, params)
+            stacks = auto_axes.lower(ctx.replace(), body, operands, *roles, is_new=False)
+            return mlir.lower_fun(lambda *xs: filled(xs))(ctx.replace(avals_in=types_out), *stacks)
         elif bound is not placeholders_p:
             roles = _roles(bound, len(operands), params)
             return auto_axes.lower(ctx, body, operands, *roles, is_new=bool(params.get("tag")))

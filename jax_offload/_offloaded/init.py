@@ -21,6 +21,7 @@ from jax_offload._state import allocate
 from jax_offload._state.abstract import abstract_state
 from jax_offload._state.formats import Slot
 from jax_offload._state.layout import lay_out_slots
+from jax_offload._state.nnx_specs import with_spec
 from jax_offload._state.offloaded_state import OffloadedState, StoredArray, mirrored
 from jax_offload._state.rounding import to_bits
 
@@ -141,7 +142,8 @@ def init(config: Config, params: optax.Params) -> OffloadedState:
             return pinned.pin(target.shape, target.dtype, sharding, value)
         return jax.device_put(value, sharding if committed else None, may_alias=False)
 
-    return recipe.structure.unflatten(list(map(make, recipe.arrays, targets)))
+    specs = (getattr(x.sharding, "spec", None) for x in targets)
+    return recipe.structure.unflatten(map(with_spec, map(make, recipe.arrays, targets), specs))
 
 
 def _traced(config: Config, params: optax.Params) -> OffloadedState:
@@ -167,7 +169,7 @@ def _traced(config: Config, params: optax.Params) -> OffloadedState:
                 sharding or jax.typeof(recipe.params[0]).sharding
             ):
                 bits = jax.device_put(bits, HOST)
-        made[id(array)] = bits
+        made[id(array)] = with_spec(bits, layout.spec)
     return recipe.structure.unflatten(
         [made[id(x)] if x.label else recipe.compute(x) for x in recipe.arrays]
     )

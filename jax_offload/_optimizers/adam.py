@@ -111,7 +111,8 @@ def adamw(
       skip_nonfinite: skip a call whose gradients hold an infinity or NaN.
       offload: a mode's name or an `Offload`.
       sharding: a `NamedSharding` for each parameter, in a tree, which says how the state is split.
-        It is needed on Auto mesh axes, and gives ZeRO-1 for replicated parameters.
+        It is needed on Auto mesh axes, and gives ZeRO-1 for replicated parameters. It may be a
+        function that gives that tree from one like the parameters, whose leaves may be traced.
 
     Example:
       >>> params = {"w": jnp.ones(3)}

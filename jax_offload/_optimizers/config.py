@@ -108,7 +108,7 @@ class OptimizerConfig:
 
     def _own_decays(self, tree: PyTree) -> list[bool]:
         chosen = trees.per_leaf(
-            "mask", True if self.mask is None else called(self.mask, tree), tree
+            "mask", True if self.mask is None else trees.called(self.mask, tree), tree
         )
         if any(isinstance(x, jax.core.Tracer) or jnp.ndim(x) for x in chosen):
             raise TypeError(
@@ -159,12 +159,6 @@ class OptimizerConfig:
         return RuleHyperparams(
             words, rate, decay, bound, jax.tree.map(jnp.asarray, self.rule.extra)
         )
-
-
-def called(given: PyTree, params: optax.Params) -> PyTree:
-    """A tree, or what a function gives. A tree of Equinox's may be callable too."""
-    leaves = jax.tree.leaves(given)
-    return given(params) if leaves and all(map(callable, leaves)) else given
 
 
 def _moment_dtype(mu_dtype: DTypeLike) -> str:

@@ -18,8 +18,9 @@ from jax_offload._optimizers import optax_callers
 from jax_offload._optimizers.config import OptimizerConfig
 from jax_offload._state import allocate
 from jax_offload._state.layout import LeafLayout, host_params_among, lay_out
+from jax_offload._state.nnx_specs import with_spec
 from jax_offload._state.offload import Offload
-from jax_offload._state.state import OffloadState, initial_progress, is_ours
+from jax_offload._state.state import OffloadState, Progress, initial_progress, is_ours
 
 _SMALLER = [
     ("bfloat16", "float32"),
@@ -70,13 +71,18 @@ def init(config: OptimizerConfig, params: optax.Params) -> optax.OptState:
 
     layouts, mesh = lay_out_for(config.settings)
 
+    def state_of(progress: Progress, slots: Sequence[Sequence[Leaf]]) -> OffloadState:
+        pairs = zip(slots, layouts, strict=True)
+        slots = [[with_spec(x, layout.spec) for x in arrays] for arrays, layout in pairs]
+        return OffloadState(progress, state_arrays(config, structure, layouts, slots))
+
     if is_tracing() or any(isinstance(x, jax.core.Tracer) for x in leaves):
         slots = [
             allocate.traced_slots(leaf, layout, mesh, one) if layout.slots else []
             for leaf, layout, one in zip(leaves, layouts, given, strict=True)
         ]
         progress = jax.tree.map(jnp.asarray, zeros)
-        return OffloadState(progress, state_arrays(config, structure, layouts, slots))
+        return state_of(progress, slots)
 
     device_shardings = list(map(only_split, placement.device_shardings_of(leaves, given)))
     shardings = [
@@ -107,4 +113,4 @@ def init(config: OptimizerConfig, params: optax.Params) -> optax.OptState:
     ]
     everywhere = placement.replicated(placement.widest(device_shardings)) if committed else None
     progress = jax.tree.map(lambda x: jnp.zeros((), x.dtype, device=everywhere), zeros)
-    return OffloadState(progress, state_arrays(config, structure, layouts, slots))
+    return state_of(progress, slots)

@@ -20,7 +20,7 @@ from jax_offload._core.types import PyTree
 from jax_offload._core.warnings import warn
 from jax_offload._fused.spec import LeafSpec, Matrix, Output, Pass
 from jax_offload._optimizers.adam import adam_rule, first_moment_fields, required_rate
-from jax_offload._optimizers.config import Mask, OptimizerConfig, Rule, called
+from jax_offload._optimizers.config import Mask, OptimizerConfig, Rule
 from jax_offload._optimizers.update import optimizer
 from jax_offload._state.formats import Moment
 from jax_offload._state.offload import Offload, as_offload
@@ -81,7 +81,7 @@ def _matrices(numbers: PyTree, adaptive: bool, params: PyTree) -> list[Matrix | 
     else:
         given = trees.per_leaf(
             "muon_weight_dimension_numbers",
-            called(numbers, params),
+            trees.called(numbers, params),
             params,
             is_leaf=lambda x: isinstance(x, MuonDimensionNumbers),
         )

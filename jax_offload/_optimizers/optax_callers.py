@@ -6,26 +6,19 @@ Neither answer decides a number. A wrong one gives JAX's error about a tree or a
 import gc
 import inspect
 import itertools
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType, FunctionType
 from typing import Any
 
 import jax
 import optax
 
+from jax_offload._core.frames import frames
 from jax_offload._core.trees import named_leaves
 from jax_offload._state.state import OffloadState, is_ours
 
 _LOOKAHEAD: Any = optax.lookahead(optax.identity(), 1, 1.0)
 _SAM: Any = optax.contrib.sam(optax.identity(), optax.identity())
-
-
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _blends(frame: FrameType) -> bool:
@@ -45,7 +38,7 @@ def blends_states() -> bool:
 
     One that will not must keep the boolean, which its released checkpoints have.
     """
-    return any(map(_blends, _frames()))
+    return any(map(_blends, frames()))
 
 
 def state_being_mapped() -> OffloadState | int | None:
@@ -55,7 +48,7 @@ def state_being_mapped() -> OffloadState | int | None:
     but which trees we keep depends on the leaves. A state may hold several of ours, so `init` is
     run once more, and in that run each of ours is a number.
     """
-    mapping = (frame for frame in _frames() if frame.f_code is optax.tree.map_params.__code__)
+    mapping = (frame for frame in frames() if frame.f_code is optax.tree.map_params.__code__)
     if (frame := next(mapping, None)) is None:
         return None
     scope = frame.f_locals

@@ -168,8 +168,11 @@ def test_without_any_one_kind_of_wait_it_does_not(kind):
     """
     # Freed memory stays mapped, so that a late copy gives a wrong number rather than a signal.
     keep = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_ARENA_MAX": "1"}
-    result = python(code, path=[Path(__file__).parent, ROOT / "tests"], **keep)
-    assert result.stdout == "began\ndiffers\n", result.stderr
+    for _ in range(3):  # it can still damage the heap
+        result = python(code, path=[Path(__file__).parent, ROOT / "tests"], **keep)
+        if result.returncode >= 0:
+            break
+    assert result.stdout == "began\ndiffers\n", (result.returncode, result.stderr)
 
 
 @pytest.mark.parametrize("mapped", [False, True])

@@ -182,14 +182,16 @@ def test_explain_names_the_cause_that_is_in_the_program_and_no_other(cause):
 
 
 def test_explain_sees_xla_combine_the_collectives_of_all_layers():
+    """Inside a user's shard_map, where no start is tied to the backward pass."""
     two = h100.mesh(2, jax.sharding.AxisType.Explicit)
     params, x = [h100.shaped(MATRIX, on=two)] * 4, h100.shaped(TOKENS, spec=["x"], on=two)
-    compiled = h100.compile(
-        lambda params, state, x: fused_step(ADAM, params, state, jax.grad(looped)(params, x)),
-        params,
-        h100.state_for(ADAM, params),
-        x,
-    )
+
+    @jax.shard_map(mesh=two, out_specs=jax.P())
+    def step(params, state, x):
+        grads = jax.grad(lambda params: jax.lax.pmean(looped(params, x), "x"))(params)
+        return fused_step(ADAM, params, state, grads)
+
+    compiled = h100.compile(step, params, h100.state_for(ADAM, params), x)
     (advice,) = jo.explain(compiled).advice
     assert "collective" in advice
 

@@ -199,8 +199,7 @@ def test_eight_gpus_each_offload_their_own_shard(kind, hosted):
     assert "all-gather" not in compiled.as_text()
     assert not re.search(r"= bf16\[8,4096,2048\]\{[\d,]+\}", compiled.as_text())  # on the device
     assert not h100.host_copies(compiled)
-    if kind == AxisType.Explicit:
-        h100.assert_transfers_keep_their_buffers(compiled)
+    h100.assert_transfers_keep_their_buffers(compiled)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
