@@ -50,7 +50,9 @@ class Llama:
         multiplied = self.size - self.vocabulary * self.width
         return 6 * multiplied + 6 * self.layers * self.context * self.width
 
-    def init(self, place: Callable[[jax.Array], jax.Array] = lambda stack: stack) -> Params:
+    def init(
+        self, place: Callable[[str, jax.Array], jax.Array] = lambda name, stack: stack
+    ) -> Params:
         """Each stack is placed before the next is made."""
         shapes, keys = self.shapes(), iter(jax.random.split(jax.random.key(0, impl="rbg"), 11))
 
@@ -64,17 +66,23 @@ class Llama:
         return {
             "embed": _normal(next(keys), 1.0, (1, *shapes["embed"].shape))[0],
             "head": _normal(next(keys), self.width**-0.5, (1, *shapes["head"].shape))[0],
-            "layers": {name: place(stack(name, x.shape)) for name, x in shapes["layers"].items()},
+            "layers": {
+                name: place(name, stack(name, x.shape)) for name, x in shapes["layers"].items()
+            },
         }
+
+    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        attention: Any = self.attention
+        return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=attention)
+
+    def chunks(self, x: jax.Array) -> jax.Array:
+        """The tokens of a batch, in the pieces whose logits exist together."""
+        return x.reshape(-1, min(LOSS_ROWS, self.context), *x.shape[2:])
 
     def block(self, x: jax.Array, w: Params) -> tuple[jax.Array, None]:
         h = _norm(x) * w["before_attention"][None, None]
         q, k, v = ((h @ w[name]).reshape(*x.shape[:2], -1, HEAD_WIDTH) for name in "qkv")
-        attention: Any = self.attention
-        mixed = jax.nn.dot_product_attention(
-            _rotate(q), _rotate(k), v, is_causal=True, implementation=attention
-        )
-        x = x + mixed.reshape(x.shape) @ w["o"]
+        x = x + self.attend(_rotate(q), _rotate(k), v).reshape(x.shape) @ w["o"]
         h = _norm(x) * w["before_mlp"][None, None]
         return x + (jax.nn.silu(h @ w["gate"]) * (h @ w["up"])) @ w["down"], None
 
@@ -91,13 +99,11 @@ class Llama:
             logits = (_norm(chunk[0]) @ params["head"]).astype(jnp.float32)
             return optax.softmax_cross_entropy_with_integer_labels(logits, chunk[1]).mean()
 
-        rows = min(LOSS_ROWS, self.context)
-        return jax.lax.map(
-            chunk_loss, (x.reshape(-1, rows, self.width), batch[:, 1:].reshape(-1, rows))
-        ).mean()
+        return jax.lax.map(chunk_loss, (self.chunks(x), self.chunks(batch[:, 1:]))).mean()
 
 
 LLAMA_3_8B = Llama(vocabulary=128256, width=4096, layers=32, kv_heads=8, hidden=14336)
+LLAMA_3_70B = Llama(vocabulary=128256, width=8192, layers=80, kv_heads=8, hidden=28672)
 QWEN_25_32B = Llama(vocabulary=152064, width=5120, layers=64, kv_heads=8, hidden=27648)
 LAYER_AXES = {"embed": None, "layers": 0, "head": None}
 

@@ -11,7 +11,11 @@ ROOT = Path(__file__).resolve().parent.parent
 # Each suite's module, and what it needs.
 SUITES = {
     "streamed_8b": ("streamed", "an 80 GB GPU and 128 GiB of host memory"),
-    "streamed_32b": ("streamed", "an 80 GB GPU and 128 GiB of host memory"),
+    "streamed_32b": ("largest_streamed", "an 80 GB GPU and 128 GiB of host memory"),
+    "streamed_70b": ("largest_streamed", "a 141 GB GPU and 128 GiB of host memory"),
+    "streamed_muon": ("other_optimizers", "an 80 GB GPU and 64 GiB of host memory"),
+    "others_alone": ("other_optimizers", "a GPU"),
+    "compact_state": ("compact_state", "a GPU and 60 MB of installed Python source"),
     "streamed_timeline": ("timeline", "an 80 GB GPU, 128 GiB of host memory and matplotlib"),
     "trainstream": ("peers", "an 80 GB GPU, PyTorch, trainstream and nvcc"),
     "clips": ("clips", "a GPU and 60 MB of installed Python source"),
@@ -33,12 +37,15 @@ SUITES = {
     "peers_capacity": ("capacity", "JAX's CUDA plugin"),
     "compile_time": ("compile_time", "JAX's CUDA plugin"),
     "streamed_compile_time": ("compile_time", "JAX's CUDA plugin"),
+    "fsdp_70b": ("meshes", "JAX's CUDA plugin"),
+    "tunix_largest": ("trainer", "Tunix and JAX's CUDA plugin"),
+    "tunix_speed": ("trainer", "an 80 GB GPU and Tunix"),
     "cpu_backend": ("host", "nothing"),
     "host_formats": ("host", "nothing"),
     "remainders": ("remainders", "SmolLM2-135M from Hugging Face, and an hour of two cores"),
     "formats": ("convergence", "matplotlib"),
 }
-SHARES = {"streamed_32b": 0.96, "trainstream": 0.4}  # of the card, for JAX
+SHARES = {"streamed_32b": 0.96, "streamed_70b": 0.975, "trainstream": 0.4}  # of the card, for JAX
 
 
 def has_card() -> bool:

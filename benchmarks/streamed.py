@@ -4,19 +4,17 @@ import dataclasses
 import functools
 import gc
 import itertools
-import resource
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import link
 import optax
 from harness import Table
-from llama import LAYER_AXES, LLAMA_3_8B, QWEN_25_32B, Llama, Params
+from llama import LAYER_AXES, LLAMA_3_8B, Llama, Params
 from transformer import batches
 
 import jax_offload as jo
@@ -25,6 +23,7 @@ H100_FLOPS = 989e12  # dense bfloat16, by the data sheet
 # For every case alike. See the limits in docs/layers.md for the second.
 OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_disable_hlo_passes": "rematerialization"}
 COMPACT = jo.Offload(moments="int8", remainder="bfloat16")
+ADAMW = functools.partial(jo.adamw, 1e-6)
 FORWARD = 0.25  # the share of a rematerialised gradient's time
 
 
@@ -33,25 +32,31 @@ class Case:
     name: str
     tokens: int = 16384
     clip: str | None = "by layer"  # or what `streamed` does with the gradients of a global one
-    host_weights: bool = False
+    host_weights: bool | tuple[str, ...] = False  # all stacks, or those of these names
     host_activations: bool = False
     accumulate: int | None = None
     is_streamed: bool = True
     model: Llama = LLAMA_3_8B
     offload: jo.Offload = COMPACT
+    optimizer: Callable[..., optax.GradientTransformation] = ADAMW
+
+    @property
+    def host_stacks(self) -> tuple[str, ...]:
+        if self.host_weights is True:
+            return tuple(self.model.shapes()["layers"])
+        return self.host_weights or ()
 
     @property
     def tx(self) -> optax.GradientTransformation:
         """Every case's state is a pair, so that they can share its second half."""
         is_global = self.clip in ("keep", "recompute")
-        adamw = jo.adamw(
-            1e-6,
+        last = self.optimizer(
             max_grad_norm=1.0 if is_global else None,
             accumulate=self.accumulate,
             offload=self.offload,
         )
         by_layer = jo.clip_by_layer(1.0, layer_axes=LAYER_AXES)
-        return optax.chain(by_layer if self.clip == "by layer" else optax.identity(), adamw)
+        return optax.chain(by_layer if self.clip == "by layer" else optax.identity(), last)
 
     def plain_step(self, params: Params, state: Any, batch: jax.Array) -> Any:
         loss, grads = jax.value_and_grad(self.model.loss)(params, batch)
@@ -69,7 +74,7 @@ class Case:
         return jax.jit(streamed if self.is_streamed else unstreamed, donate_argnums=(0, 1))
 
     def lower(self) -> jax.stages.Lowered:
-        params = _placed(self.model, "pinned_host" if self.host_weights else "device")
+        params = _placed(self.model, self.host_stacks)
         return self.step().lower(
             params, jo.abstract_state(self.tx, params), next(batches(self.model, self.tokens))
         )
@@ -77,8 +82,8 @@ class Case:
     def floor(self, gradient: float, rates: link.Link) -> float:
         """In seconds: for each pass, the longer of its own time and that of its bytes."""
         shapes, model = self.model.shapes(), self.model
-        arrays = jo.abstract_state(dataclasses.replace(self, accumulate=None).tx, shapes)[1].arrays
-        state, weights = _nbytes(arrays), _nbytes(shapes["layers"]) * self.host_weights
+        state = nbytes(jo.abstract_state(dataclasses.replace(self, accumulate=None).tx, shapes)[1])
+        weights = nbytes([shapes["layers"][name] for name in self.host_stacks])
         saved = 2 * model.layers * self.tokens * model.width * self.host_activations
 
         def backward(up: float, down: float) -> float:
@@ -98,17 +103,18 @@ class Case:
         )
 
 
-def _nbytes(tree: Any) -> int:
+def nbytes(tree: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def _placed(model: Llama, memory_of_layers: str) -> Params:
+def _placed(model: Llama, host_stacks: Collection[str] = ()) -> Params:
     def place(tree: Any, kind: str) -> Any:
         sharding = jax.NamedSharding(_mesh(), jax.P(), memory_kind=kind)
         return jax.tree.map(lambda x: x.update(sharding=sharding), tree)
 
     shapes = place(model.shapes(), "device")
-    return shapes | {"layers": place(shapes["layers"], memory_of_layers)}
+    shapes["layers"] |= {name: place(shapes["layers"][name], "pinned_host") for name in host_stacks}
+    return shapes
 
 
 def _mesh() -> jax.sharding.Mesh:
@@ -116,17 +122,17 @@ def _mesh() -> jax.sharding.Mesh:
     return jax.sharding.Mesh(jax.devices()[:1], ("device",))
 
 
-def init(model: Llama, host_weights: bool = False) -> Params:
+def init(model: Llama, host_stacks: Collection[str] = ()) -> Params:
     def place(x: jax.Array) -> jax.Array:
         return jax.device_put(x, jax.NamedSharding(_mesh(), jax.P()), donate=True)
 
-    params = model.init(lambda x: jo.to_host(place(x)) if host_weights else place(x))
+    params = model.init(lambda name, x: jo.to_host(place(x)) if name in host_stacks else place(x))
     return params | {name: place(params[name]) for name in ("embed", "head")}
 
 
-def _lower_gradient(model: Llama, tokens: int) -> jax.stages.Lowered:
+def lower_gradient(model: Llama, tokens: int) -> jax.stages.Lowered:
     return jax.jit(jax.value_and_grad(model.loss)).lower(
-        _placed(model, "device"), next(batches(model, tokens))
+        _placed(model), next(batches(model, tokens))
     )
 
 
@@ -149,7 +155,7 @@ def device_bytes(compiled: Any) -> int:
     return jo.explain(compiled).device_bytes + jo.stats()["ring_bytes"]
 
 
-def _gradient_seconds(compiled: Any, model: Llama, tokens: int, params: Params) -> float:
+def gradient_seconds(compiled: Any, model: Llama, tokens: int, params: Params) -> float:
     batch = next(batches(model, tokens))
     return statistics.median(timed(lambda: compiled(params, batch), 1 + _repeats(tokens))[1:])
 
@@ -162,7 +168,7 @@ class Run:
     """Parameters and a state, which cases take over from one another to save pinning them again."""
 
     def __init__(self, case: Case) -> None:
-        self.params = init(case.model, case.host_weights)
+        self.params = init(case.model, case.host_stacks)
         self.state = case.tx.init(self.params)
         self.losses: list[float] = []
 
@@ -228,11 +234,11 @@ def streamed_8b(
 ) -> None:
     model, counts = cases[0].model, sorted({case.tokens for case in cases})
     programs = compile_all(
-        {n: functools.partial(_lower_gradient, model, n) for n in counts}
+        {n: functools.partial(lower_gradient, model, n) for n in counts}
         | {x: x.lower for x in cases}
     )
     params = init(model)
-    gradients = {n: _gradient_seconds(programs[n], model, n, params) for n in counts}
+    gradients = {n: gradient_seconds(programs[n], model, n, params) for n in counts}
     del params
     report = Report(f"The shape of Llama 3 8B, {model.size / 1e9:.2f} G parameters")
     for n, seconds in gradients.items():
@@ -247,54 +253,10 @@ def streamed_8b(
             "",
             "",
         )
-    for _, group in itertools.groupby(cases, lambda x: (x.host_weights, x.accumulate)):
+    for _, group in itertools.groupby(cases, lambda x: (x.host_weights, x.accumulate, x.optimizer)):
         run = None
         gc.collect()
         for case in group:
             run = run or Run(case)
             report.add(case, programs[case], run, gradients[case.tokens])
             after(case, run.stepper(case, programs[case]))
-
-
-@jax.jit
-def _checksums(layers: Params) -> Params:
-    """Of each layer of each matrix."""
-
-    def checksum(layer: jax.Array) -> jax.Array:
-        return jnp.sum(jax.lax.bitcast_convert_type(layer, jnp.uint16), dtype=jnp.uint32)
-
-    return {name: jax.lax.map(checksum, x) for name, x in layers.items() if x.ndim == 3}
-
-
-def streamed_32b(model: Llama = QWEN_25_32B, tokens: int = 16384) -> None:
-    """Its gradient alone fits no card, so that time is extrapolated from two smaller depths."""
-    make = functools.partial(
-        Case, host_activations=True, model=model, offload=jo.Offload(moments="int8", remainder=None)
-    )
-    cases = {
-        make("clip_by_layer", tokens): 4,
-        make("clip_by_layer", tokens // 2): 12,
-        make('global clip, "recompute"', tokens, clip="recompute"): 2,
-    }
-    shallow = [
-        dataclasses.replace(model, layers=n) for n in (model.layers // 16, model.layers // 4)
-    ]
-    peers = list(itertools.product(shallow, (tokens, tokens // 2)))
-    programs = compile_all(
-        {x: functools.partial(_lower_gradient, *x) for x in peers} | {x: x.lower for x in cases}
-    )
-    times = {x: _gradient_seconds(programs[x], *x, init(x[0])) for x in peers}
-    report, run = (
-        Report(f"The shape of Qwen2.5-32B, {model.size / 1e9:.2f} G parameters"),
-        Run(next(iter(cases))),
-    )
-    before = _checksums(run.params["layers"])
-    for case, calls in cases.items():
-        few, more = (times[x, case.tokens] for x in shallow)
-        report.add(case, programs[case], run, more + 4 * (more - few), calls)
-    after = _checksums(run.params["layers"])
-    changed = jnp.concatenate([before[name] != after[name] for name in before])
-    print(f"\nLosses: {' '.join(f'{x:.2f}' for x in run.losses)}")
-    print(f"\nLayers of matrices that changed: {int(changed.sum())} of {changed.size}")
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(f"\nPeak host memory: {peak / 1e9:.1f} GB")
