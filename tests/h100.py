@@ -76,11 +76,17 @@ def like(tree):
     return jax.tree.map(lambda x: shaped(x.shape, x.dtype), tree)
 
 
-def state_for(tx, params):
+def memories():
+    """Inside it, `with_memory_kind` keeps the kind."""
+
     def with_memory_kind(self, kind):
         return (OnHost if kind == "pinned_host" else jax.NamedSharding)(self.mesh, self.spec)
 
-    with mock.patch.object(jax.NamedSharding, "with_memory_kind", with_memory_kind):
+    return mock.patch.object(jax.NamedSharding, "with_memory_kind", with_memory_kind)
+
+
+def state_for(tx, params):
+    with memories():
         return jo.abstract_state(tx, params)
 
 

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.experimental.multihost_utils import process_allgather
 
 import jax_offload as jo
 
@@ -59,10 +61,48 @@ def loss_on(mesh, layout):
     return loss
 
 
-def step_of(loss, tx, way="plain"):
+def step_of(loss, tx, way="plain", **options):
     def step(params, state, x):
         value, grads = jax.value_and_grad(loss)(params, x)
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, value
 
-    return jo.streamed(step) if way == "streamed" else step
+    return jo.streamed(step, **options) if way == "streamed" else step
+
+
+def arguments(mesh, layout, blocks=None, width=64):
+    """The same weights and batch in every process."""
+    rng = np.random.default_rng(0)
+
+    def normal(shape, sharding, scale):
+        whole = scale * rng.standard_normal(shape, np.float32)
+        return jnp.copy(jax.make_array_from_callback(shape, sharding, lambda at: whole[at]))
+
+    shape = (*[3] * (not blocks), width, width)
+    params = jax.tree.map(
+        lambda x: normal(shape, x, width**-0.5), shardings(mesh, layout.weights, blocks)
+    )
+    return params, normal((16, width), jax.NamedSharding(mesh, jax.P(*layout.batch)), 1)
+
+
+def adamw(mesh, layout, blocks=None):
+    return jo.adamw(1e-3, eps=1e-4, sharding=shardings(mesh, layout.state, blocks))
+
+
+def trained(mesh, layout, way, blocks=None, width=64):
+    """The weights after three steps and their losses, whole in every process."""
+    (params, x), loss, losses = arguments(mesh, layout, blocks, width), loss_on(mesh, layout), []
+    tx = optax.adamw(1e-3, eps=1e-4) if way == "optax" else adamw(mesh, layout, blocks)
+    if way == "pipelined":
+        loop = jo.pipelined(jax.value_and_grad(loss), tx)
+        step, carry = loop.step, [loop.init(params)]
+    else:
+        step, carry = (
+            jax.jit(step_of(loss, tx, way), donate_argnums=(0, 1)),
+            [params, tx.init(params)],
+        )
+    for _ in range(3):
+        *carry, value = step(*carry, x)
+        losses.append(float(value))
+    params = loop.flush(*carry).params if way == "pipelined" else carry[0]
+    return process_allgather(params, tiled=True), np.array(losses)

@@ -5,7 +5,7 @@ import importlib
 import jax
 
 # The first version that is supported, and the first that is not, as in pyproject.toml.
-SUPPORTED = {"jax": ("0.10.2", "0.13"), "optax": ("0.2.8", None)}
+SUPPORTED = {"jax": ("0.10.2", "0.13"), "optax": ("0.2.6", None)}
 
 
 def parse_version(text: str) -> tuple[int, ...]:

@@ -28,6 +28,7 @@ from jax_offload._core.compat import (
     lower_with_devices,
 )
 from jax_offload._core.custom_call import call, platform_in, primitive, row_major, spans_devices
+from jax_offload._core.per_device import viewing
 from jax_offload._core.types import Arrays, Aval, Batched, Dims, Lowered, PyTree
 from jax_offload._memory import auto_axes, placement, xla_copies
 from jax_offload._memory.auto_axes import Role
@@ -111,10 +112,20 @@ def copy_done(transfer: Transfer) -> Arrays:
     return copy_done_p.bind(*arrays, **_params(transfer))
 
 
+def _claimed(transfer: Transfer, earlier: Arrays) -> jax.Array:
+    """For the simulator: its token, which now follows those arrays."""
+    assert transfer.token is not None
+    mesh = max((jax.typeof(x).sharding.mesh for x in transfer.stacks), key=lambda x: x.size)
+    if mesh.size > 1 and not mesh.manual_axes:  # a call takes only what every device has
+        with viewing(mesh):
+            return call("claim", [transfer.token], [x.sum() for x in earlier])[0]
+    return call("claim", [transfer.token], earlier)[0]
+
+
 def exchange_done(store: Transfer, fetch: Transfer) -> tuple[Arrays, Arrays]:
     """The stacks with the old layers in them, and the new layers."""
     if simulator.is_on() and store.token is not None and fetch.token is not None:
-        store = store._replace(token=call("claim", [store.token], [fetch.token])[0])
+        store = store._replace(token=_claimed(store, [fetch.token]))
     stacks = copy_done(store)
     return stacks, copy_done(fetch._replace(stacks=stacks))
 
@@ -160,7 +171,7 @@ def beside(
             # So may one inside `work`, and the CPU backend heeds no barrier.
             read = [x for x in jax.tree.leaves(results) if jnp.issubdtype(x.dtype, jnp.number)]
             transfer = transfer._replace(
-                token=call("claim", [transfer.token], [*read, *itertools.chain(*copied)])[0]
+                token=_claimed(transfer, [*read, *itertools.chain(*copied)])
             )
         copied.append(copy_done(transfer))
     return results, copied

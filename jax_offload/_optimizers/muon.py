@@ -16,6 +16,7 @@ from jax_offload._core import checks, trees
 from jax_offload._core.abi import Flag, Role, Stage, Struct
 from jax_offload._core.per_device import per_device
 from jax_offload._core.sharding import axes_of
+from jax_offload._core.supported import parse_version
 from jax_offload._core.types import PyTree
 from jax_offload._core.warnings import warn
 from jax_offload._fused.spec import LeafSpec, Matrix, Output, Pass
@@ -148,6 +149,11 @@ def muon(
       >>> state.arrays["nu_float32"]["layers"] is None
       True
     """
+    if parse_version(optax.__version__) < (0, 2, 8):
+        raise ImportError(
+            f"jax_offload.muon needs the Muon of optax 0.2.8, and optax is {optax.__version__}. "
+            "Upgrade it, or use jax_offload.offloaded(optax.contrib.muon(...))."
+        )
     offload = as_offload(offload)
     if offload.mode == "cpu" or offload.cpu_share:
         raise ValueError(

@@ -65,6 +65,7 @@ def explain(compiled: jax.stages.Compiled) -> Explanation:
       >>> jo.explain(step.lower(tx.init(params), params).compile()).in_place
       True
     """
+    compiled = getattr(compiled, "compiled", compiled)  # that of nnx.jit or eqx.filter_jit
     if not isinstance(compiled, jax.stages.Compiled):
         raise TypeError(
             f"compiled is a {type(compiled).__name__}; pass step.lower(*args).compile() of a "

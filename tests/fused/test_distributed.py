@@ -1,32 +1,60 @@
-"""Two processes, joined by jax.distributed over loopback."""
+"""Two processes, joined by jax.distributed over loopback. With a GPU, two ranks share it."""
 
-import os
-import socket
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
+import signal
 from pathlib import Path
 
+import jax
+import layouts
+import loopback
+import numpy as np
+import orbax.checkpoint as ocp
 import pytest
+from helpers import assert_close, assert_offloaded
+
+import jax_offload as jo
+
+pytestmark = pytest.mark.slow
+
+RANK = Path(__file__).with_name("rank.py")
 
 
-@pytest.mark.slow
+def assert_agreed(results):
+    assert all("agreed" in x.stdout for x in results), "\n".join(x.stderr for x in results)
+
+
 def test_two_processes_train_save_and_convert_as_one_would(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    script = Path(__file__).with_name("two_processes.py")
-    # gRPC would send even loopback traffic to a proxy.
-    env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
-    env["PYTHONPATH"] = str(script.parent.parent)  # for the helpers
+    script = RANK.with_name("two_processes.py")
+    assert_agreed(loopback.launch(script, tmp_path / "state", JAX_PLATFORMS="cpu"))
 
-    def run(rank):
-        command = [sys.executable, script, address, str(rank), tmp_path / "state"]
-        return subprocess.run(
-            command, env=env | {"JAX_PLATFORMS": "cpu"}, capture_output=True, text=True, timeout=200
+
+def test_every_layout_and_loop_follows_optax_on_two_ranks(tmp_path):
+    assert_agreed(loopback.launch(RANK, "every_layout", tmp_path))
+
+
+def test_the_check_before_pinning_counts_both_ranks(tmp_path):
+    assert_agreed(loopback.launch(RANK, "count_each_other", tmp_path))
+
+
+def test_a_save_on_two_ranks_is_resumed_on_one(tmp_path):
+    assert_agreed(loopback.launch(RANK, "save", tmp_path))
+    mesh, fsdp = jax.sharding.Mesh(jax.devices()[:1], ("x",)), layouts.LAYOUTS["FSDP"]
+    tx, (params, x) = layouts.adamw(mesh, fsdp), layouts.arguments(mesh, fsdp)
+    jo.register_with_orbax()
+    with ocp.StandardCheckpointer() as checkpointer:
+        params, state = checkpointer.restore(
+            tmp_path / "checkpoint", (params, jo.abstract_state(tx, params))
         )
+    assert_offloaded(state)
+    step = jax.jit(
+        layouts.step_of(layouts.loss_on(mesh, fsdp), tx, "streamed"), donate_argnums=(0, 1)
+    )
+    assert_close(np.stack(step(params, state, x)[0]), np.load(tmp_path / "0.npy"))
 
-    with ThreadPoolExecutor() as pool:
-        results = list(pool.map(run, range(2)))
-    assert all("agreed" in result.stdout for result in results), "\n".join(
-        r.stderr for r in results
+
+def test_a_rank_ends_with_an_error_when_the_other_dies(tmp_path):
+    survivor, dead = loopback.launch(RANK, "die", tmp_path)
+    assert dead.returncode == -signal.SIGKILL, dead.stderr
+    assert survivor.returncode
+    assert any(words in survivor.stderr for words in ("JaxRuntimeError", "heartbeat")), (
+        survivor.stderr
     )

@@ -4,17 +4,9 @@ import functools
 import sys
 
 import jax
-from jaxlib import _jax
+import loopback
 
-address, rank, folder = sys.argv[1:]
-# Otherwise the collectives listen on the machine's own name.
-_jax.make_gloo_tcp_collectives = functools.partial(
-    _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
-)
-jax.config.update("jax_num_cpu_devices", 2)
-jax.distributed.initialize(
-    address, 2, int(rank), coordinator_bind_address=address, initialization_timeout=60
-)
+rank, folder = loopback.join(devices=2), sys.argv[3]
 
 import jax.numpy as jnp  # noqa: E402
 import numpy as np  # noqa: E402
@@ -69,7 +61,7 @@ assert_same_bits(gathered(steps(tx, middle, restored)), unbroken)
 
 # The same through our own writer, whose buffers differ, while a step donates the state. It is then
 # restored with another split.
-jo.register_with_orbax(buffer_bytes=10_000 * (1 + int(rank)))
+jo.register_with_orbax(buffer_bytes=10_000 * (1 + rank))
 saved, large = gathered(state), np.arange(1200 * 4096, dtype=np.float32).reshape(1200, 4096)
 donating = jax.jit(
     lambda tree: jax.tree.map(jnp.zeros_like, tree), donate_argnums=0, keep_unused=True

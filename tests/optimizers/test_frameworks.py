@@ -208,3 +208,33 @@ def test_the_state_stays_in_host_memory_on_two_h100s(framework, capfd):
     with jax.sharding.use_abstract_mesh(gpus.abstract_mesh):
         h100.assert_in_place(h100.compile(run.pure_step, arrays, donate=0), arrays)
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("wraps", [False, True], ids=["adamw", "offloaded"])
+@pytest.mark.parametrize("traced", [False, True], ids=["eager", "traced"])
+def test_nnx_gives_the_state_its_own_partition_specs(traced, wraps):
+    mesh = jax.make_mesh((8,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    split = jax.NamedSharding(mesh, jax.P("x"))  # ZeRO-1, of which the parameters say nothing
+    tx = jo.offloaded(optax.adamw(0.1), sharding=split) if wraps else jo.adamw(0.1, sharding=split)
+
+    def constrained():
+        model = nnx.Linear(48, 64, use_bias=False, rngs=nnx.Rngs(0))
+        state = nnx.state(nnx.Optimizer(model, tx, wrt=nnx.Param))
+        return jax.lax.with_sharding_constraint(state, nnx.get_partition_spec(state))
+
+    with jax.default_device(mesh.devices[0]), jax.set_mesh(mesh):
+        state = jax.jit(constrained)() if traced else constrained()
+        bare = tx.init(nnx.state(nnx.Linear(48, 64, use_bias=False, rngs=nnx.Rngs(0))))
+    moments = [x for x in jax.tree.leaves(state) if x.ndim]
+    assert [x.addressable_shards[0].data.shape for x in moments] == [(6, 64)] * 2
+    assert "Variable" not in str(jax.tree.structure(bare))
+
+
+def test_explain_reads_what_nnx_and_equinox_compile():
+    tx, params = jo.adamw(0.1), jnp.ones(4096)
+
+    def step(params, state):
+        return jo.apply_gradients(tx, 2 * params, state, params)
+
+    for jitted in (nnx.jit(step, donate_argnums=(0, 1)), eqx.filter_jit(step, donate="all")):
+        assert jo.explain(jitted.lower(params, tx.init(params)).compile()).in_place

@@ -276,3 +276,9 @@ def test_a_second_moment_is_neither_made_up_nor_dropped_in_silence():
         assert_same_bits(
             jo.convert_state(optax.lion(0.1), state, params), optax.lion(0.1).init(params)
         )
+
+
+def test_muon_names_an_optax_that_is_too_old(monkeypatch):
+    monkeypatch.setattr(optax, "__version__", "0.2.6")
+    with pytest.raises(ImportError, match=r"optax 0\.2\.8"):
+        jo.muon(0.1)

@@ -196,6 +196,17 @@ def test_explain_sees_xla_combine_the_collectives_of_all_layers():
     assert "collective" in advice
 
 
+def test_one_queue_is_named_by_a_warning_and_by_explain(monkeypatch):
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    with pytest.warns(jo.OffloadWarning, match="CUDA_DEVICE_MAX_CONNECTIONS=1"):
+        compiled = plain(jo.adamw(0.5))
+    explanation = jo.explain(compiled)
+    assert not explanation.overlapped
+    assert "CUDA_DEVICE_MAX_CONNECTIONS=1" in explanation.advice[-1]
+    monkeypatch.delenv("CUDA_DEVICE_MAX_CONNECTIONS")
+    assert jo.explain(compiled).overlapped
+
+
 def pipelined_step(loss, params):
     loop = jo.pipelined(jax.value_and_grad(loss), ADAM)
     return loop.step.lower(loop.init(params, h100.state_for(ADAM, params)), h100.shaped(TOKENS))

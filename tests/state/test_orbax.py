@@ -423,3 +423,21 @@ print(peak_added(latest) - 2 * params.nbytes)
     saved, restored = map(int, result.stdout.split())
     assert 0 < saved < buffer
     assert restored < buffer
+
+
+def test_replicated_host_state_is_saved_without_a_program_or_a_transfer(tmp_path):
+    """Orbax itself would have each device slice its share out of its replica."""
+    mesh = jax.make_mesh((8,), ("x",), devices=jax.devices("cpu"))
+    sharding = jax.NamedSharding(mesh, jax.P(), memory_kind="pinned_host")
+    expected = np.arange(1024 * 2048, dtype=np.uint32).reshape(1024, 2048)
+    tree = {"moment": jax.device_put(expected, sharding)}
+    jo.register_with_orbax()
+    refused = mock.patch.object(
+        jax.lax, "slice_in_dim", side_effect=AssertionError("on the device")
+    )
+    with refused, jax.transfer_guard("disallow_explicit"), ocp.StandardCheckpointer() as saver:
+        saver.save(tmp_path / "state", tree)
+    with ocp.StandardCheckpointer() as checkpointer:
+        np.testing.assert_array_equal(
+            checkpointer.restore(tmp_path / "state", tree)["moment"], expected
+        )

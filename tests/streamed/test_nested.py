@@ -99,7 +99,6 @@ def test_sharded_weights_keep_their_shardings(kind):
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda x: x.name)
 @pytest.mark.parametrize("accumulate", [None, 2])
 def test_sharded_state_on_the_host(kind, accumulate):
-    """On Auto axes XLA makes the copies."""
     mesh = cpu_mesh(kind)
     sharding = jax.NamedSharding(mesh, P(None, "x"))
     tx = jo.adamw(1e-2, eps=1e-3, accumulate=accumulate, sharding=sharding)

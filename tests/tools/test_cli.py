@@ -215,6 +215,10 @@ def slot(width, vendor="0x10de"):
     return {f"sys/bus/pci/devices/{vendor}/{name}": f"{text}\n" for name, text in files.items()}
 
 
+def queues(count):
+    return mock.patch.dict("os.environ", CUDA_DEVICE_MAX_CONNECTIONS=count)
+
+
 def failing(target, name, error):
     return mock.patch.object(target, name, side_effect=RuntimeError(error))
 
@@ -232,7 +236,7 @@ CASES = [
     ("build", CARD, [cpu(), NO_CUDA], "broken", "JAX_OFFLOAD_CUDA=OFF"),
     ("build", {}, [cpu(), NO_CUDA], "ok", "without CUDA"),
     ("versions", {}, [mock.patch.object(jax, "__version__", "0.13.0")], "broken", "<0.13"),
-    ("versions", {}, [mock.patch.object(optax, "__version__", "0.2.4")], "broken", "optax>=0.2.8"),
+    ("versions", {}, [mock.patch.object(optax, "__version__", "0.2.4")], "broken", "optax>=0.2.6"),
     ("versions", CARD, [OLD_PLUGIN], "broken", "jaxlib's version"),
     ("GPU", {}, [cpu()], "note", "host kernels"),
     ("GPU", CARD, [gpu()], "ok", "A card"),
@@ -249,6 +253,8 @@ CASES = [
     ("link", CARD | slot(16) | slot(1, "0x8086"), [], "ok", "16 of 16"),
     ("link", CARD | slot(4), [], "note", "4 of 16"),
     ("link", CARD, [], "note", "jax-offload profile"),
+    ("queues", {}, [queues("1")], "note", "CUDA_DEVICE_MAX_CONNECTIONS=1"),
+    ("queues", {}, [queues("16")], "ok", "its own"),
     ("pinnable memory", FREE, [], "ok", "8 GB available: float32 moments for 1 G"),
     ("pinnable memory", FULL, [], "broken", "container"),
     ("pinnable memory", FREE, [PINS, failing(doctor.pinned, "pin", "x")], "broken", "ulimit"),

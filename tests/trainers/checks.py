@@ -1,0 +1,27 @@
+"""What must hold in every trainer."""
+
+import h100
+import jax
+import numpy as np
+
+import jax_offload as jo
+
+
+def assert_same_losses(actual, expected):
+    np.testing.assert_allclose(actual, expected, rtol=2e-5)
+    assert np.ptp(expected) > 0.01  # or the optimizer would not matter
+
+
+def assert_pinned_and_split(state):
+    large = [x for x in jax.tree.leaves(state) if x.size > 1024]
+    assert {x.sharding.memory_kind for x in large} == {"pinned_host"}
+    assert {x.size // x.addressable_shards[0].data.size for x in large} == {jax.device_count()}
+
+
+def assert_hidden(compiled, state, params, devices):
+    """Each device has its share of two float32 moments in host memory, and the link is hidden."""
+    h100.assert_in_place(compiled, state)
+    moments = sum(8 * x.size for x in jax.tree.leaves(params))
+    np.testing.assert_allclose(h100.host_bytes(state), moments / devices, rtol=0.05)
+    explanation = jo.explain(compiled)
+    assert (explanation.in_place, explanation.overlapped) == (True, True), explanation

@@ -1,0 +1,144 @@
+"""examples/with_maxtext.py, on MaxText's Llama."""
+
+import contextlib
+import json
+from pathlib import Path
+from unittest import mock
+
+import h100
+import jax
+import maxtext
+import pytest
+import with_maxtext
+from checks import assert_hidden, assert_same_losses
+from flax import nnx
+from flax.linen import logical_axis_rules
+from helpers import ON_GPU, assert_same_bits
+from jax._src.interpreters import pxla
+from maxtext.common.train_state_nnx import TrainStateNNX
+from maxtext.configs import pyconfig
+from maxtext.optimizers import optimizers
+from maxtext.trainers.pre_train import train
+from maxtext.utils import maxtext_utils, model_creation_utils, sharding, train_utils
+
+OFFLINE = dict.fromkeys(
+    [
+        "enable_goodput_recording",
+        "monitor_goodput",
+        "monitor_step_time_deviation",
+        "enable_gcp_goodput_metrics",
+        "enable_gcp_step_deviation_metrics",
+        "enable_tensorboard",
+        "log_config",
+    ],
+    False,
+) | {"skip_jax_distributed_system": True, "jax_cache_dir": "", "dataset_type": "synthetic"}
+TINY = {
+    "hardware": "gpu" if ON_GPU else "cpu",
+    "attention": "dot_product",
+    "dtype": "float32",
+    "base_emb_dim": 64,
+    "base_mlp_dim": 128,
+    "base_num_query_heads": 4,
+    "base_num_kv_heads": 2,
+    "head_dim": 16,
+    "base_num_decoder_layers": 2,
+    "vocab_size": 256,
+    "max_target_length": 16,
+    "per_device_batch_size": 1,
+    "learning_rate": 1e-2,
+    "learning_rate_schedule_steps": 6,
+    "adam_eps": 1e-4,
+    "steps": 6,
+    "enable_checkpointing": False,
+}
+
+
+def configured(folder, **options):
+    folder.mkdir(exist_ok=True)
+    where = {"base_output_directory": folder, "run_name": "run", "metrics_file": folder / "metrics"}
+    settings = [f"{key}={value}" for key, value in (OFFLINE | TINY | where | options).items()]
+    return pyconfig.initialize(
+        ["", str(Path(maxtext.__file__).with_name("configs") / "base.yml"), *settings]
+    )
+
+
+@contextlib.contextmanager
+def installed():
+    with contextlib.ExitStack() as stack:
+        for owner, name in [
+            (optimizers, "get_optimizer"),
+            (train, "train_step"),
+            (sharding, "nnx_construct_named_sharding"),
+        ]:
+            stack.enter_context(mock.patch.object(owner, name, getattr(owner, name)))
+        with_maxtext.install()
+        yield
+
+
+def trained(folder, **options):
+    """The losses and the last state."""
+    state = train.train_loop(configured(folder, **options), None)
+    lines = (folder / "metrics").read_text().splitlines()
+    return [json.loads(line)["learning/loss"] for line in lines], state
+
+
+@pytest.mark.parametrize("clip", [0.0, 0.1])
+def test_the_losses_are_those_with_optax(clip, tmp_path):
+    expected, _ = trained(tmp_path / "optax", gradient_clipping_threshold=clip)
+    with installed():
+        assert_same_losses(
+            trained(tmp_path / "ours", gradient_clipping_threshold=clip)[0], expected
+        )
+
+
+@installed()
+def test_its_checkpoint_resumes_to_the_same_bits(tmp_path):
+    _, unbroken = trained(tmp_path / "unbroken")
+    trained(tmp_path, steps=3, enable_checkpointing=True)
+    _, resumed = trained(tmp_path, enable_checkpointing=True)
+    assert_same_bits(*(nnx.filter_state(x, nnx.Not(nnx.RngKey)) for x in (resumed, unbroken)))
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("devices", [1, 8])
+@installed()
+def test_the_state_is_on_the_host_in_place_and_overlapped(devices, tmp_path):
+    """The steps of `setup_train_loop` that need no arrays."""
+    sizes = {
+        "base_emb_dim": 1024,
+        "base_mlp_dim": 4096,
+        "head_dim": 128,
+        "base_num_decoder_layers": 4,
+    }
+    config = configured(tmp_path, **sizes, max_target_length=1024, gradient_clipping_threshold=0)
+    mesh = maxtext_utils.get_mesh_from_config(config, list(h100.mesh(devices).devices))
+    make_model, model = model_creation_utils.create_nnx_abstract_model(config, mesh)
+    _, tx = train_utils.create_training_optimizer(config, model, mesh)
+
+    def init():
+        return TrainStateNNX(model := make_model(), nnx.Optimizer(model, tx, wrt=nnx.Param))
+
+    with h100.memories():
+        state, _, shardings, graph = maxtext_utils.get_abstract_state_nnx_with_graphdef(
+            config, mesh, init
+        )
+    of_params, shardings = sharding.maybe_update_params_sharding_with_opt(config, shardings)
+    of_data = sharding.get_input_data_sharding(config, mesh)
+    step = train_utils.jit_train_step(
+        config, graph, state, shardings, of_data, train.train_step, of_params
+    )
+    with jax.set_mesh(mesh), logical_axis_rules(config.logical_axis_rules):
+        lowered = step.lower(state, maxtext_utils.get_shaped_batch(config, batch_sharding=of_data))
+    # JAX would compare the results' memory kinds with those of a device that has no memories.
+    with mock.patch.object(pxla, "_maybe_get_and_check_out_shardings", lambda _, given, *a: given):
+        compiled = lowered.compile(h100.OPTIONS)
+        with logical_axis_rules(config.logical_axis_rules):
+            first = (
+                jax.jit(lambda: nnx.state(init()), out_shardings=shardings)
+                .lower()
+                .compile(h100.OPTIONS)
+            )
+    assert_hidden(compiled, state, nnx.state(model, nnx.Param), devices)
+    assert first.memory_analysis().host_output_size_in_bytes == h100.host_bytes(state)
+    assert not h100.host_copies(first)
