@@ -89,6 +89,9 @@ def main() -> None:
         share = SHARES.get(args.suites[0], 0.9)
         share = 12e9 / card_bytes() if args.suites == ["small_card"] else share
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(share))
+        if args.suites[0].startswith("tunix"):  # whose jit takes no options; see docs/tunix.md
+            flags = os.environ.get("XLA_FLAGS", "")
+            os.environ["XLA_FLAGS"] = f"{flags} --xla_disable_hlo_passes=rematerialization"
         if not has_gpu:  # the CUDA plugin then only compiles
             os.environ.update(JAX_PLATFORMS="cpu", JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")
         against.choose_package()

@@ -30,20 +30,33 @@ class AdamConfig(OptimizerConfig):
     beta2: float = 0.95
     epsilon: float = 1e-8
     max_grad_norm: float | None = 1.0
+    clip_by_layer: bool = False
     moments: str = "float32"
 
     def build(self, num_train_steps: int) -> optax.GradientTransformation:
-        return jo.adamw(
+        by_layer = self.max_grad_norm and self.clip_by_layer
+        tx = jo.adamw(
             self.lr_scheduler(num_train_steps),
             self.beta1,
             self.beta2,
             self.epsilon,
             weight_decay=self.weight_decay,
             mask=self.build_weight_decay_mask(),
-            max_grad_norm=self.max_grad_norm or None,
+            max_grad_norm=None if by_layer else self.max_grad_norm or None,
             offload=jo.Offload(moments=self.moments),
             sharding=hax.partitioning.infer_resource_partitions,
         )
+        return (
+            optax.chain(jo.clip_by_layer(self.max_grad_norm, layer_axes=_layer_axes), tx)
+            if by_layer
+            else tx
+        )
+
+
+def _layer_axes(model: optax.Params) -> Any:
+    return jax.tree.map_with_path(
+        lambda path, _: 0 if ".stacked" in jax.tree_util.keystr(path) else None, model
+    )
 
 
 class Trainer(levanter.trainer.Trainer):
@@ -69,19 +82,32 @@ class Trainer(levanter.trainer.Trainer):
 
     @functools.cached_property
     def _jit_train_step_fn(self) -> Any:
-        return self._jit(self._train_step)
+        return _Step(self._train_step)
 
     @functools.cached_property
     def _jit_train_step_fn_no_hook(self) -> Any:
-        return self._jit(functools.partial(self._train_step, _no_hooks=True))
+        return _Step(functools.partial(self._train_step, _no_hooks=True))
 
-    def _jit(self, step: Any) -> Any:
-        jitted = eqx.filter_jit(
+
+class _Step:
+    """Streamed and jitted. It donates the state, and not the batch."""
+
+    def __init__(self, step: Any) -> None:
+        self._jitted = eqx.filter_jit(
             lambda data, state: jo.streamed(step)(state, *data), donate="all-except-first"
         )
-        return lambda state, *data: jitted(data, state)
+
+    def __call__(self, state: TrainerState, *data: Any) -> Any:
+        return self._jitted(data, state)
+
+    def lower(self, state: TrainerState, *data: Any) -> jax.stages.Lowered:
+        return self._jitted.lower(data, state).lowered
+
+
+def main(config: train_lm.TrainLmConfig) -> None:
+    train_lm.Trainer = Trainer
+    train_lm.main(config)
 
 
 if __name__ == "__main__":
-    train_lm.Trainer = Trainer
-    levanter.config.main(train_lm.main)()
+    levanter.config.main(main)()

@@ -4,18 +4,20 @@ Run it in place of `python -m maxtext.trainers.pre_train.train`, with the same a
 """
 
 import functools
-import sys
 from typing import Any
 from unittest import mock
 
 import jax
 import optax
+from absl import app
 from flax import nnx
 from maxtext.optimizers import optimizers
 from maxtext.trainers.pre_train import train
 from maxtext.utils import sharding
 
 import jax_offload as jo
+
+CLIP_BY_LAYER: float | None = None  # a bound, in place of gradient_clipping_threshold
 
 _get_optimizer, _train_step = optimizers.get_optimizer, train.train_step
 _named_shardings = sharding.nnx_construct_named_sharding
@@ -27,7 +29,16 @@ def get_optimizer(config: Any, schedule: optax.Schedule, model: nnx.Module, **kw
         raise ValueError(f"opt_type is {config.opt_type!r}, and this file replaces only 'adamw'.")
     split = jax.tree.map(lambda p: p.sharding, nnx.state(model, nnx.Param))
     with mock.patch.object(optax, "adamw", functools.partial(jo.adamw, sharding=split)):
-        return _get_optimizer(config, schedule, model, **kwargs)
+        tx = _get_optimizer(config, schedule, model, **kwargs)
+
+    def axis(path: jax.tree_util.KeyPath, _: jax.Array) -> int | None:
+        is_stacked = config.scan_layers and "layers']" in jax.tree_util.keystr(path)
+        return config.param_scan_axis if is_stacked else None
+
+    axes = functools.partial(jax.tree.map_with_path, axis)
+    return (
+        optax.chain(jo.clip_by_layer(CLIP_BY_LAYER, layer_axes=axes), tx) if CLIP_BY_LAYER else tx
+    )
 
 
 def named_shardings(shapes: nnx.State, mesh: jax.sharding.Mesh) -> nnx.State:
@@ -53,4 +64,4 @@ def install() -> None:
 
 if __name__ == "__main__":
     install()
-    train.main(sys.argv)
+    app.run(train.main)

@@ -28,6 +28,17 @@ def unboxed(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.get_value() if is_box(x) else x, tree, is_leaf=is_box)
 
 
+def without_axis_names(tree: PyTree) -> PyTree:
+    """The same leaves in the same order, out of every box that says what their axes are."""
+    owners = [("flax.core.meta", "AxisMetadata"), ("haliax", "NamedArray")]
+    kinds = tuple(getattr(sys.modules.get(module), name, ()) for module, name in owners)
+
+    def content(x: PyTree) -> Leaf:
+        return next(iter(jax.tree.leaves(x)), None) if isinstance(x, kinds) else x
+
+    return jax.tree.map(content, unboxed(tree), is_leaf=lambda x: isinstance(x, kinds))
+
+
 def named_leaves(name: str, tree: PyTree) -> tuple[list[str], list[Leaf], TreeDef]:
     """Each leaf's path as a user would write it, the leaves, and the tree's structure."""
     paths = [name + jax.tree_util.keystr(p) for p, _ in jax.tree.leaves_with_path(unboxed(tree))]

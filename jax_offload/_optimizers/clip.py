@@ -126,7 +126,8 @@ def clip_by_layer(
 
     def init(params: optax.Params) -> ClipByLayerState:
         params = trees.unboxed(params)
-        leaves, structure = jax.tree.flatten(params)
+        # A share has other axes than its parameter, so a box's names would be wrong for it.
+        leaves, structure = jax.tree.flatten(trees.without_axis_names(params))
         total = max(1, sum(jnp.size(x) for x in leaves))
         shapes = list(map(_parts, leaves, _axes(layer_axes, params)))
         shares = [
@@ -145,7 +146,9 @@ def clip_by_layer(
     ) -> tuple[optax.Updates, ClipByLayerState]:
         paths, grads, structure = trees.named_leaves("grads", updates)
         checks.dtypes(paths, grads, checks.FLOATS)
-        trees.same_tree("grads", updates, "the clip's state", state.shares)
+        trees.same_tree(
+            "grads", trees.without_axis_names(updates), "the clip's state", state.shares
+        )
         if not grads:
             return updates, state
         grads, axes = list(map(jnp.asarray, grads)), _axes(layer_axes, trees.unboxed(updates))

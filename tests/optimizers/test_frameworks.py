@@ -238,3 +238,11 @@ def test_explain_reads_what_nnx_and_equinox_compile():
 
     for jitted in (nnx.jit(step, donate_argnums=(0, 1)), eqx.filter_jit(step, donate="all")):
         assert jo.explain(jitted.lower(params, tx.init(params)).compile()).in_place
+
+
+def test_the_shares_of_clip_by_layer_do_not_take_their_parameters_specs():
+    params = {"layers": nn.Partitioned(jnp.ones((4, 8, 8)), (None, "x", None))}
+    clip = jo.clip_by_layer(4.0, layer_axes=0)
+    updates, state = clip.update(params, clip.init(params))
+    assert nn.get_partition_spec(state).shares == {"layers": jax.P()}
+    assert_close(updates, jax.tree.map(lambda x: x / 4, params))

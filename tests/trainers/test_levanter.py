@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from unittest import mock
 
+import draccus
 import equinox as eqx
 import h100
 import haliax as hax
@@ -15,8 +16,12 @@ import with_levanter
 from checks import assert_hidden, assert_pinned_and_split, assert_same_losses
 from helpers import assert_same_bits, snapshot
 from levanter.checkpoint import CheckpointerConfig
+from levanter.data.dataset import ListAsyncDataset
+from levanter.data.text.datasets import DirectDatasetComponent, LmDataConfig
+from levanter.data.text.examples import GrugLmExample
 from levanter.distributed import DistributedConfig
 from levanter.layers.attention import AttentionBackend
+from levanter.main import train_lm
 from levanter.models.llama import LlamaConfig
 from levanter.models.lm_model import LmExample
 from levanter.optim.config import AdamConfig
@@ -113,11 +118,35 @@ def test_its_checkpoint_resumes_to_the_same_bits(tmp_path, pinning):
     assert_same_bits(state, expected[1])
 
 
+@mock.patch.object(LlamaConfig, "hf_checkpoint_converter", mock.Mock())  # which would download
+def test_train_lm_takes_the_optimizer_from_its_command_line(tmp_path):
+    (file := tmp_path / "mine.yaml").write_text("trainer: {tracker: {type: noop}}")
+    flags = f"""
+    --optimizer.type offloaded_adam --optimizer.moments int8 --optimizer.clip_by_layer true
+    --config_path {file} --trainer.distributed.initialize_jax_distributed false
+    --trainer.require_accelerator false --trainer.train_batch_size 8 --trainer.num_train_steps 2
+    --trainer.log_dir {tmp_path} --trainer.checkpointer.base_path {tmp_path} --trainer.id run
+    """
+    rows = ListAsyncDataset(
+        [GrugLmExample.causal(jax.numpy.asarray(x)) for x in TOKENS.reshape(-1, 16)]
+    )
+    data = LmDataConfig(
+        components={"rows": DirectDatasetComponent({"train": rows})},
+        tokenizer="passthrough",
+        vocab_size=256,
+    )
+    config = draccus.parse(train_lm.TrainLmConfig, args=flags.split())
+    with_levanter.main(
+        dataclasses.replace(config, data=data, model=model_of(256).config, train_seq_len=16)
+    )
+    assert "mu_int8" in next(tmp_path.glob("run/step-*/manifest.json")).read_text()
+
+
 @pytest.mark.compiled
 @pytest.mark.parametrize("devices", [1, 8])
 @mock.patch.object(jax, "ensure_compile_time_eval", contextlib.nullcontext)  # it needs a device
 def test_the_state_is_on_the_host_in_place_and_overlapped(devices, tmp_path):
-    trainer = trainer_of(tmp_path, max_grad_norm=None)
+    trainer = trainer_of(tmp_path, clip_by_layer=True)
     names, tx = trainer.device_mesh.axis_names, trainer.optimizer
     gpus = jax.sharding.Mesh(
         h100.mesh(devices).devices.reshape([devices if x == "data" else 1 for x in names]), names

@@ -16,7 +16,6 @@ from flax.linen import logical_axis_rules
 from helpers import ON_GPU, assert_same_bits
 from jax._src.interpreters import pxla
 from maxtext.common.train_state_nnx import TrainStateNNX
-from maxtext.configs import pyconfig
 from maxtext.optimizers import optimizers
 from maxtext.trainers.pre_train import train
 from maxtext.utils import maxtext_utils, model_creation_utils, sharding, train_utils
@@ -58,9 +57,8 @@ def configured(folder, **options):
     folder.mkdir(exist_ok=True)
     where = {"base_output_directory": folder, "run_name": "run", "metrics_file": folder / "metrics"}
     settings = [f"{key}={value}" for key, value in (OFFLINE | TINY | where | options).items()]
-    return pyconfig.initialize(
-        ["", str(Path(maxtext.__file__).with_name("configs") / "base.yml"), *settings]
-    )
+    base = Path(maxtext.__file__).with_name("configs") / "base.yml"
+    return train.initialize(["", str(base), *settings])[0]
 
 
 @contextlib.contextmanager
@@ -78,8 +76,9 @@ def installed():
 
 def trained(folder, **options):
     """The losses and the last state."""
-    state = train.train_loop(configured(folder, **options), None)
-    lines = (folder / "metrics").read_text().splitlines()
+    config, file = configured(folder, **options), folder / "metrics"
+    file.unlink(missing_ok=True)
+    state, lines = train.train_loop(config, None), file.read_text().splitlines()
     return [json.loads(line)["learning/loss"] for line in lines], state
 
 
@@ -94,15 +93,19 @@ def test_the_losses_are_those_with_optax(clip, tmp_path):
 
 @installed()
 def test_its_checkpoint_resumes_to_the_same_bits(tmp_path):
-    _, unbroken = trained(tmp_path / "unbroken")
-    trained(tmp_path, steps=3, enable_checkpointing=True)
-    _, resumed = trained(tmp_path, enable_checkpointing=True)
+    half = {"weight_dtype": "bfloat16", "mu_dtype": "float32"}
+    _, unbroken = trained(tmp_path / "unbroken", **half)
+    trained(tmp_path, steps=3, enable_checkpointing=True, **half)
+    losses, resumed = trained(tmp_path, enable_checkpointing=True, **half)
+    assert len(losses) == 3
+    assert "remainder_float32" in str(jax.tree.structure(resumed))
     assert_same_bits(*(nnx.filter_state(x, nnx.Not(nnx.RngKey)) for x in (resumed, unbroken)))
 
 
 @pytest.mark.compiled
 @pytest.mark.parametrize("devices", [1, 8])
 @installed()
+@mock.patch.object(with_maxtext, "CLIP_BY_LAYER", 1.0)
 def test_the_state_is_on_the_host_in_place_and_overlapped(devices, tmp_path):
     """The steps of `setup_train_loop` that need no arrays."""
     sizes = {
