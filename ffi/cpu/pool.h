@@ -2,6 +2,7 @@
 // handlers only.
 #pragma once
 
+#include <cassert>
 #include <condition_variable>
 #include <deque>
 #include <exception>
@@ -59,6 +60,9 @@ class Pool {
 // Counts tasks that are under way, and keeps the first error of any.
 class TaskGroup {
  public:
+  // Its tasks point to it. Without the lock, so that ThreadSanitizer sees a missing wait too.
+  ~TaskGroup() { assert(running_ == 0); }
+
   // After an error, later tasks are passed over. `always` runs regardless, and must not throw.
   void submit(Worker& worker, std::function<void()> task, std::function<void()> always = {});
 
