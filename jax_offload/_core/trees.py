@@ -12,9 +12,13 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 
+def is_instance(node: object, module: str, *names: str) -> bool:
+    """Whoever has such an object has imported the module."""
+    return any(isinstance(node, getattr(sys.modules.get(module), name, ())) for name in names)
+
+
 def is_box(node: object) -> bool:
-    """Whoever has a Variable of Flax NNX has imported it."""
-    return isinstance(node, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
+    return is_instance(node, "flax.nnx", "Variable")
 
 
 def unboxed(tree: PyTree) -> PyTree:
@@ -31,12 +35,14 @@ def unboxed(tree: PyTree) -> PyTree:
 def without_axis_names(tree: PyTree) -> PyTree:
     """The same leaves in the same order, out of every box that says what their axes are."""
     owners = [("flax.core.meta", "AxisMetadata"), ("haliax", "NamedArray")]
-    kinds = tuple(getattr(sys.modules.get(module), name, ()) for module, name in owners)
+
+    def has_names(x: PyTree) -> bool:
+        return any(is_instance(x, *owner) for owner in owners)
 
     def content(x: PyTree) -> Leaf:
-        return next(iter(jax.tree.leaves(x)), None) if isinstance(x, kinds) else x
+        return next(iter(jax.tree.leaves(x)), None) if has_names(x) else x
 
-    return jax.tree.map(content, unboxed(tree), is_leaf=lambda x: isinstance(x, kinds))
+    return jax.tree.map(content, unboxed(tree), is_leaf=has_names)
 
 
 def named_leaves(name: str, tree: PyTree) -> tuple[list[str], list[Leaf], TreeDef]:

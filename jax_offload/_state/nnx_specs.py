@@ -10,13 +10,13 @@ from jax.sharding import PartitionSpec
 
 from jax_offload._core.frames import frames
 from jax_offload._core.sharding import split_axes
+from jax_offload._core.trees import is_instance
 from jax_offload._core.types import Leaf
 
 
 def _is_for_nnx_optimizer() -> bool:
-    optimizer = getattr(sys.modules.get("flax.nnx"), "Optimizer", ())
     constructors = (x for x in frames() if x.f_code.co_name == "__init__")
-    return any(isinstance(x.f_locals.get("self"), optimizer) for x in constructors)
+    return any(is_instance(x.f_locals.get("self"), "flax.nnx", "Optimizer") for x in constructors)
 
 
 def with_spec(array: Leaf, spec: PartitionSpec | None) -> Leaf:

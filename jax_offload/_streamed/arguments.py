@@ -1,7 +1,6 @@
 """Traces a function of any pytrees, as frameworks pass them, into a jaxpr of its arrays."""
 
 import re
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from jax_offload._core.compat import DEVICE, is_on_host, is_ref
-from jax_offload._core.trees import chosen, merged
+from jax_offload._core.trees import chosen, is_instance, merged
 from jax_offload._core.types import Arrays, Leaf, PyTree, TreeDef
 
 _ARGUMENTS = (
@@ -67,18 +66,13 @@ def trace(function: Callable[..., PyTree], args: Sequence[PyTree], names: Sequen
     )
 
 
-def _is_instance(node: object, module: str, *names: str) -> bool:
-    """Whoever has such an object has imported the module."""
-    return any(isinstance(node, getattr(sys.modules.get(module), name, ())) for name in names)
-
-
 def _is_of_nnx(node: object) -> bool:
-    return _is_instance(node, "flax.nnx", "Pytree", "Variable")
+    return is_instance(node, "flax.nnx", "Pytree", "Variable")
 
 
 def _tracks_its_changes(node: object) -> bool:
     """NNX's objects are changed for the caller, and Equinox's State is used up."""
-    return _is_of_nnx(node) or _is_instance(node, "equinox.nn", "State")
+    return _is_of_nnx(node) or is_instance(node, "equinox.nn", "State")
 
 
 def refusing_changes(
