@@ -86,6 +86,7 @@ def complete(
     context: LoweringContext,
     scalars: Scalars,
     started: Mapping[Bucket, AsyncUpdate],
+    layer: jax.Array | None = None,
 ) -> dict[Bucket, Updated]:
     """Waits for each bucket's first pass in turn, and runs its rule's later ones."""
     leaves = {bucket: arrays_of(spec, operands, bucket) for bucket in started}
@@ -102,7 +103,9 @@ def complete(
         }
         factors = this.factors(spec, hyperparams, bucket, stats[bucket]) if this.factors else None
         transport = buckets.transport(spec, operands, bucket)
-        return start_pass(this, spec, leaves[bucket], scalars, transport, context, factors=factors)
+        return start_pass(
+            this, spec, leaves[bucket], scalars, transport, context, factors=factors, layer=layer
+        )
 
     while started:
         for bucket, update in zip(started, _wait_in_turn([*started.values()]), strict=True):

@@ -184,7 +184,7 @@ class Started:
 
         Each device's shards of the gradients go through `tie`.
         """
-        self.operations, self._arrays = operations, arrays
+        self.operations, self._arrays, self._layer = operations, arrays, layer
         self._spec, operands = _as_step(operations, arrays, beside_matmuls)
         on_gpu = _is_on_gpu(arrays[0][0])
         if not on_gpu and not (
@@ -222,7 +222,7 @@ class Started:
         with viewing(self._spec.mesh):
             started = {self._bucket: self.update}
             (done,) = step.complete(
-                self._spec, self._operands, self._context, self._scalars, started
+                self._spec, self._operands, self._context, self._scalars, started, self._layer
             ).values()
         stats = done.stats
         if stats is None:

@@ -90,8 +90,13 @@ def test_no_stack_is_held(name):
 
 @pytest.mark.parametrize(
     "make",
-    [functools.partial(jo.lion, 1e-2), functools.partial(jo.adamw, 1e-2, accumulate=2)],
-    ids=["lion", "sums"],
+    [
+        functools.partial(jo.lion, 1e-2),
+        functools.partial(jo.adamw, 1e-2, accumulate=2),
+        # With these, no sum of XLA's changes the direction, and only the noise can differ.
+        functools.partial(muon, ns_steps=0, eps=2.0**40, consistent_rms=2.0**40),
+    ],
+    ids=["lion", "sums", "muon"],
 )
 def test_the_smallest_formats_have_the_plain_steps_bits(make):
     tx, params = (
