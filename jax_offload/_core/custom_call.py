@@ -143,7 +143,8 @@ def _lower(
             "keeps it in default memory. Use jax_offload.convert_state to move it; and call "
             "jax.jit(tx.init) under jax.default_device, if the CPU is not the default."
         )
-    require_one_device(ctx)
+    if target != "warn_if":  # whose scalars every device has
+        require_one_device(ctx)
     if platform == "cuda" and target in ("start", "copy_start") and environment.has_one_queue():
         warn(environment.ONE_QUEUE)
     if target in ("run", "start"):  # of which every step has one

@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh
 
+from jax_offload._core.compat import varying_axes
+
 T = TypeVar("T")
 
 _mesh = contextvars.ContextVar[AbstractMesh | None]("mesh", default=None)
@@ -36,6 +38,11 @@ def per_device(function: Callable[..., T]) -> Callable[..., T]:
 
 
 Axes = tuple[Hashable, ...]
+
+
+def varying_in_order(x: jax.Array) -> Axes:
+    """The axes of the user's shard_map along which `x` differs."""
+    return tuple(k for k in jax.sharding.get_abstract_mesh().axis_names if k in varying_axes(x))
 
 
 def sum_over(x: jax.Array, axes: Axes) -> jax.Array:

@@ -71,8 +71,12 @@ def constrained(x: jax.Array, sharding: object) -> jax.Array:
     if not isinstance(sharding, NamedSharding) or sharding.mesh.size == 1:
         return x
     sharding = NamedSharding(sharding.mesh, sharding.spec)
-    if sharding.mesh.explicit_axes:
-        return jax.sharding.reshard(x, sharding)
+    mesh, spec = sharding.mesh, sharding.spec
+    if mesh.explicit_axes:
+        x = jax.sharding.reshard(x, sharding.update(spec=typed_spec(spec, mesh)))
+        if not mesh.auto_axes:
+            return x
+        sharding = sharding.update(spec=_along(mesh.auto_axes, jax.P(*spec.partitions)))
     return jax.lax.with_sharding_constraint(x, sharding)
 
 
@@ -106,5 +110,9 @@ def addressable_bytes(
 
 def typed_spec(spec: PartitionSpec, mesh: AnyMesh) -> PartitionSpec:
     """The part of `spec` that shows in a type."""
-    kept = (tuple(a for a in axes_of(x) if a in mesh.explicit_axes) for x in spec.partitions)
+    return _along(mesh.explicit_axes, spec)
+
+
+def _along(axes: Sequence[Hashable], spec: PartitionSpec) -> PartitionSpec:
+    kept = (tuple(a for a in axes_of(x) if a in axes) for x in spec.partitions)
     return spec.update(partitions=[entry or None for entry in kept])

@@ -1,8 +1,11 @@
 """How a call moves the state's counters on."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from jax_offload._core.custom_call import call
 from jax_offload._fused.spec import Operands
@@ -22,21 +25,27 @@ def advance(operands: Operands, *, applies: jax.Array, skips: jax.Array) -> Prog
     )
 
 
-def check_weights(progress: Progress, old: jax.Array, new: jax.Array) -> Progress:
+def check_weights(
+    before: Mapping[str, jax.Array],
+    old: jax.Array,
+    new: jax.Array,
+    *,
+    applied: ArrayLike,
+    count: jax.Array,
+) -> dict[str, jax.Array]:
     """Has the extension warn once if half-precision weights keep ignoring our updates.
 
     `old` and `new` are the checksums of the parameters before this step, and after it if it is
     applied as given.
     """
-    applied = progress.last_applied
-    followed = old == progress.new_checksum
-    moved = progress.old_checksum != progress.new_checksum
-    counted = jnp.where(followed & moved, 0, progress.mismatches + ~followed)
-    watching = applied & (progress.count > 1) & (progress.mismatches < _MISMATCHES_TO_WARN)
+    followed = old == before["new_checksum"]
+    moved = before["old_checksum"] != before["new_checksum"]
+    counted = jnp.where(followed & moved, 0, before["mismatches"] + ~followed)
+    watching = applied & (count > 1) & (before["mismatches"] < _MISMATCHES_TO_WARN)
     warns = (watching & (counted == _MISMATCHES_TO_WARN)).astype(jnp.int32)
-    mismatches = jnp.where(watching, counted, progress.mismatches)
-    return progress._replace(
-        old_checksum=jnp.where(applied, old, progress.old_checksum),
-        new_checksum=jnp.where(applied, new, progress.new_checksum),
+    mismatches = jnp.where(watching, counted, before["mismatches"])
+    return dict(
+        old_checksum=jnp.where(applied, old, before["old_checksum"]),
+        new_checksum=jnp.where(applied, new, before["new_checksum"]),
         mismatches=call("warn_if", [mismatches], [warns], condition=1)[0],
     )

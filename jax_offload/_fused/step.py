@@ -218,7 +218,11 @@ def new_progress(
     if not any(p is not None and p.dtype.itemsize == 2 for p in operands.params):
         return progress
     columns = LeafStats.OLD_CHECKSUM, LeafStats.NEW_CHECKSUM
-    return counters.check_weights(progress, *(_checksum(spec, stats[:, k]) for k in columns))
+    old, new = (_checksum(spec, stats[:, k]) for k in columns)
+    checks = counters.check_weights(
+        progress._asdict(), old, new, applied=progress.last_applied, count=progress.count
+    )
+    return progress._replace(**checks)
 
 
 def norm_of(spec: StepSpec, stats: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """`init` of `offloaded`. It makes the state a leaf at a time, and zeros where they belong."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 from jax_offload._core import checks, trees
 from jax_offload._core.abi import Format, Role
@@ -22,7 +24,7 @@ from jax_offload._state.abstract import abstract_state
 from jax_offload._state.formats import Slot
 from jax_offload._state.layout import lay_out_slots
 from jax_offload._state.nnx_specs import with_spec
-from jax_offload._state.offloaded_state import OffloadedState, StoredArray, mirrored
+from jax_offload._state.offloaded_state import CHECKS, OffloadedState, StoredArray, mirrored
 from jax_offload._state.rounding import to_bits
 
 _NO_MASTER = (
@@ -78,12 +80,16 @@ class _Recipe:
                 _Array(jax.tree_util.keystr(path), like, None, config.offload.remainder)
             )
 
-        count: Leaf = self._add(_Array("", jax.ShapeDtypeStruct((), jnp.int32), None, None))
-        inner, remainders = jax.tree.map_with_path(describe, shapes), {}
-        if config.master and config.offload.remainder and any(map(is_half, leaves)):
+        def counter(dtype: DTypeLike) -> Leaf:
+            return self._add(_Array("", jax.ShapeDtypeStruct((), dtype), None, None))
+
+        has_master = config.master and any(map(is_half, leaves))
+        calls, inner, remainders = counter(jnp.int32), jax.tree.map_with_path(describe, shapes), {}
+        if has_master and config.offload.remainder:
             name = f"remainder_{config.offload.remainder}"
             remainders = {name: jax.tree.map_with_path(remainder, params)}
-        self.structure = trees.structure_of(OffloadedState(count, inner, remainders))
+        counters = jax.tree.map(counter, CHECKS if has_master else {})
+        self.structure = trees.structure_of(OffloadedState(calls, inner, remainders, counters))
 
     def _add(self, array: _Array) -> _Array:
         self.arrays.append(array)
@@ -136,7 +142,9 @@ def init(config: Config, params: optax.Params) -> OffloadedState:
         sharding = plain_sharding(target.sharding)
         if array.value is None:
             return pinned.zeros(target.shape, target.dtype, sharding, committed)
-        value = recipe.compute(array)
+        has_mesh = isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes
+        with jax.set_mesh(sharding.mesh) if has_mesh else contextlib.nullcontext():
+            value = recipe.compute(array)
         if sharding.memory_kind == "pinned_host":
             value = jax.device_put(value, sharding.with_memory_kind("device"))
             return pinned.pin(target.shape, target.dtype, sharding, value)

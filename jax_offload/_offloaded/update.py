@@ -12,21 +12,28 @@ import optax
 from jax_offload._core import trees
 from jax_offload._core.compat import DEVICE, has_effects, is_on_host, shard_like
 from jax_offload._core.dataflow import Dataflow, Node
+from jax_offload._core.per_device import sum_over, varying_in_order
 from jax_offload._core.program_cache import in_one_program
 from jax_offload._core.sharding import constrained, given_shardings, has_hidden_axes, only_split
 from jax_offload._core.types import Arrays, Leaf, PyTree
 from jax_offload._core.warnings import warn
+from jax_offload._fused import counters
 from jax_offload._fused.host_params import not_applied
 from jax_offload._memory.placement import TINY
 from jax_offload._offloaded import schedule
 from jax_offload._offloaded.config import Config, is_half
 from jax_offload._offloaded.partition import Partition, is_large
 from jax_offload._state import rounding
-from jax_offload._state.offloaded_state import OffloadedState, is_offloaded, is_stored
+from jax_offload._state.offloaded_state import OffloadedState, is_offloaded, is_stored, mirrored
 from jax_offload._streamed.inline import as_select, inline
 
 SCOPE = "jax_offload_offloaded"  # by which `explain` knows it
 _CONVERT = "jax_offload.convert_state(tx, state, params) makes a state for this transformation."
+_SPLIT_GRADIENTS = (
+    "jax_offload.offloaded splits the gradients as `sharding` splits the state, and on Explicit "
+    "axes this transformation cannot take them so. Split the state along an axis that it does not "
+    "contract, such as that of the layers, or use Auto axes. jax_offload.muon takes any sharding."
+)
 
 
 def update(
@@ -56,7 +63,8 @@ def update(
         lambda x: x.with_bits(True) if is_stored(x) else False, state.inner, is_leaf=is_stored
     )
     sizes = jax.tree.map(lambda x: np.size(x) > TINY, state.arrays)
-    is_moved = jax.tree.leaves(OffloadedState(False, marks, sizes))  # type: ignore[arg-type]
+    unmoved = jax.tree.map(lambda _: False, state)
+    is_moved = jax.tree.leaves(unmoved._replace(inner=marks, arrays=sizes))
     leaves, structure = jax.tree.flatten(state)
     bits, others = trees.chosen(leaves, is_moved)
 
@@ -72,8 +80,9 @@ def update(
         state, new_updates = _in_tasks(config, plain, positions, large_grads, bits)
         if config.sharding is None:
             return state, new_updates
-        like = grads if params is None else params
-        return state, jax.tree.map_with_path(_brought_back, new_updates, like)
+        likes = _by_path(grads) | _by_path(params)
+        paths, leaves, structure = trees.named_leaves("params", new_updates)
+        return state, structure.unflatten(map(_brought_back, paths, leaves, map(likes.get, paths)))
 
     state, new_updates = in_one_program(run, list(map(jnp.asarray, bits)))
     if trees.structure_of(new_updates) == trees.structure_of(grads):  # in NNX's boxes again
@@ -81,16 +90,25 @@ def update(
     return new_updates, state
 
 
+def _by_path(tree: PyTree) -> dict[str, Leaf]:
+    return dict(zip(*trees.named_leaves("params", tree)[:2], strict=True))
+
+
+def _require_bits(name: str, bits: Leaf, label: str) -> None:
+    if bits.dtype != f"uint{8 * jnp.dtype(label).itemsize}":
+        raise ValueError(
+            f"{name} is {bits.dtype}, but it must hold bit patterns, which a cast or arithmetic "
+            "damages. Put the wrapper that does so inside `offloaded`."
+        )
+
+
 def _check(config: Config, state: OffloadedState) -> None:
     """Bits are never read in another format."""
     rounds = config.offload.moments == "bfloat16"
     for path, x in jax.tree.leaves_with_path(state.inner, is_stored):
         name = f"state.inner{jax.tree_util.keystr(path)}"
-        if is_stored(x) and x.bits.dtype != f"uint{8 * jnp.dtype(x.label).itemsize}":
-            raise ValueError(
-                f"{name} is {x.bits.dtype}, but it must hold bit patterns, which a cast or "
-                "arithmetic damages. Put the wrapper that does so inside `offloaded`."
-            )
+        if is_stored(x):
+            _require_bits(name, x.bits, x.label)
         if is_stored(x) and x.seen_as == jnp.float32 and (x.label == "bfloat16") != rounds:
             raise ValueError(
                 f"{name} is in {x.label}, but moments is {config.offload.moments!r}. {_CONVERT}"
@@ -99,6 +117,8 @@ def _check(config: Config, state: OffloadedState) -> None:
         raise ValueError(
             f"The state has a {min(state.arrays)}, which these settings do not keep. {_CONVERT}"
         )
+    for path, x in jax.tree.leaves_with_path(state.arrays):
+        _require_bits(f"state.arrays{jax.tree_util.keystr(path)}", x, str(config.offload.remainder))
 
 
 class _Update:
@@ -111,16 +131,21 @@ class _Update:
     def _noise(self, like: jax.Array) -> jax.Array:
         with jax.numpy_dtype_promotion("standard"):
             return rounding.noise(
-                like, self.config.offload.seed, self.state.count, next(self._arrays)
+                like, self.config.offload.seed, self.state.calls, next(self._arrays)
             )
 
     def _split(self, tree: PyTree) -> PyTree:
         """As the state is, which may be further than the parameters are."""
-        given = given_shardings(self.config.sharding, self.grads)
-        if not any(given) or tree is None:
+        paths, leaves, structure = trees.named_leaves("", tree)
+        grad_paths, grads, _ = trees.named_leaves("", self.grads)
+        if not any(given := given_shardings(self.config.sharding, self.grads)):
             return tree
-        shardings = trees.structure_of(self.grads).unflatten(given)
-        return jax.tree.map(constrained, tree, shardings)
+
+        def split(path: str, x: Leaf) -> Leaf:
+            i = mirrored(path, getattr(x, "shape", ()), grad_paths, grads)
+            return x if i is None else constrained(x, given[i])
+
+        return structure.unflatten(map(split, paths, leaves))
 
     def run(
         self, params: optax.Params, extra: dict[str, object]
@@ -131,13 +156,17 @@ class _Update:
             lambda x: x.decoded() if is_stored(x) else x, state.inner, is_leaf=is_stored
         )
         masters = self._masters(params) if config.master else params
-        updates, new = config.tx.update(config.widened(grads), inner, masters, **extra)
-        arrays = state.arrays
+        try:
+            updates, new = config.tx.update(config.widened(grads), inner, masters, **extra)
+        except Exception as error:
+            if config.sharding is not None and type(error).__name__ == "ShardingTypeError":
+                error.add_note(_SPLIT_GRADIENTS)
+            raise
+        state = state._replace(calls=optax.safe_increment(state.calls))
         if config.master:
             updates, arrays = self._rounded(updates, params, masters)
-        return updates, OffloadedState(
-            optax.safe_increment(state.count), self._encoded(new, inner), arrays
-        )
+            state = state._replace(arrays=arrays, checks=_checked(state, params, updates))
+        return updates, state._replace(inner=self._encoded(new, inner))
 
     def _encoded(self, new: optax.OptState, old: optax.OptState) -> optax.OptState:
         if trees.structure_of(new) != trees.structure_of(old):
@@ -150,7 +179,8 @@ class _Update:
 
         def encode(path: str, x: Leaf, before: Leaf, stored: Leaf, sharding: object) -> Leaf:
             if not is_stored(stored):
-                return x
+                is_split = self.config.sharding is not None and np.ndim(x) and x is not before
+                return _brought_back(path, x, before) if is_split else x
             if (x.shape, x.dtype) != (before.shape, before.dtype):
                 raise TypeError(
                     f"The transformation turns its state{path} from {jax.typeof(before)} into "
@@ -169,10 +199,7 @@ class _Update:
         )
 
     def _remainders(self) -> dict[str, jax.Array]:
-        named = (trees.named_leaves("params", tree) for tree in self.state.arrays.values())
-        return {
-            path: x for paths, leaves, _ in named for path, x in zip(paths, leaves, strict=True)
-        }
+        return _by_path(next(iter(self.state.arrays.values()), None))
 
     def _masters(self, params: optax.Params) -> optax.Params:
         label, remainders = self.config.offload.remainder, self._remainders()
@@ -197,7 +224,8 @@ class _Update:
 
         def step(path: str, update: Leaf) -> Leaf:
             param, master = weights[path]
-            if bool(label and is_half(param)) != (path in remainders):
+            lacks_checks = is_half(param) and not self.state.checks
+            if bool(label and is_half(param)) != (path in remainders) or lacks_checks:
                 raise ValueError(
                     f"The state was made for another dtype of {path}, or with no master. {_CONVERT}"
                 )
@@ -224,17 +252,35 @@ class _Update:
         return updates, arrays
 
 
+def _checked(
+    state: OffloadedState, params: optax.Params, updates: optax.Updates
+) -> dict[str, jax.Array]:
+    """A later link that changes the updates would round small ones away."""
+    weights = _by_path(params)
+    steps = {path: x for path, x in _by_path(updates).items() if is_half(weights[path])}
+    if not steps:
+        return state.checks
+    old = sum(_checksum(weights[path]) for path in steps)
+    new = sum(_checksum(weights[path] + step) for path, step in steps.items())
+    return counters.check_weights(state.checks, old, new, applied=True, count=state.calls)
+
+
+def _checksum(x: jax.Array) -> jax.Array:
+    return sum_over(jnp.sum(x.view(jnp.uint16), dtype=jnp.uint32), varying_in_order(x))
+
+
 def _split_like(x: jax.Array, like: jax.Array) -> jax.Array:
     """As far as Explicit axes go."""
     ours, theirs = (only_split(jax.typeof(y).sharding) for y in (x, like))
     return jax.sharding.reshard(x, theirs) if theirs.mesh.explicit_axes and ours != theirs else x
 
 
-def _brought_back(path: jax.tree_util.KeyPath, update: jax.Array, param: jax.Array) -> jax.Array:
-    """Where the state is split further than a parameter."""
-    update = _split_like(update, param)
-    is_hidden = has_hidden_axes(update) and update.size
-    return shard_like(update, param, jax.tree_util.keystr(path)) if is_hidden else update
+def _brought_back(path: str, x: jax.Array, like: jax.Array | None) -> jax.Array:
+    """An update, or a small array of the state, where the large ones are split further."""
+    if like is None or np.shape(x) != np.shape(like):
+        return x
+    x = _split_like(x, like)
+    return shard_like(x, like, path) if has_hidden_axes(x) and x.size else x
 
 
 def _in_tasks(

@@ -10,8 +10,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jax_offload._core import checks, trees
-from jax_offload._core.compat import varying_axes
-from jax_offload._core.per_device import sum_over
+from jax_offload._core.per_device import sum_over, varying_in_order
 from jax_offload._core.types import Arrays, Leaf, PyTree
 
 SCOPE = "jax_offload_clip_by_layer"  # by which `apply_gradients` knows that it heeds `loss_scale`
@@ -40,9 +39,7 @@ class _Norms(NamedTuple):
     def of(cls, grad: jax.Array, axis: int | None) -> "_Norms":
         others = tuple(k for k in range(grad.ndim) if k != axis)
         grad = grad.astype(jnp.float32)
-        shards = tuple(
-            x for x in jax.sharding.get_abstract_mesh().axis_names if x in varying_axes(grad)
-        )
+        shards = varying_in_order(grad)
         squares, shrunk = (
             sum_over(jnp.sum(jnp.square(x), others), shards) for x in (grad, grad * _SHRINK)
         )

@@ -13,7 +13,7 @@ from jax_offload._core.sharding import addressable_bytes
 from jax_offload._core.trees import named_leaves, structure_of, unboxed
 from jax_offload._core.types import Leaf, PyTree
 from jax_offload._core.warnings import warn
-from jax_offload._memory import capacity, placement
+from jax_offload._memory import capacity
 from jax_offload._memory.pinned import await_frees
 from jax_offload._state.abstract import abstract_state
 from jax_offload._state.convert_arrays import convert_leaf, put
@@ -25,12 +25,13 @@ from jax_offload._state.offloaded_state import (
     unwrapped,
 )
 from jax_offload._state.optax_states import (
+    SETTINGS,
     Key,
+    Parts,
     count_in,
     map_parts,
     mid_accumulation,
     other_values,
-    parts_of,
 )
 from jax_offload._state.state import HoldsState, OffloadState, Progress, initial_progress, is_ours
 
@@ -105,8 +106,10 @@ class _Moments:
 
 
 class _Conversion:
-    def __init__(self, state: optax.OptState, params: optax.Params) -> None:
-        self.sources = [_Moments.of(node) for _, node in parts_of(state)[0]]
+    def __init__(self, state: optax.OptState, given: Parts, params: optax.Params) -> None:
+        self.sources = [_Moments.of(node) for _, node in given.nodes]
+        self.counts: list[tuple[str, Leaf]] = []  # the steps that each new group's leaves took
+        self.steps = {path: x.progress.count for x in self.sources for path in x.leaves}
         # Optimizers without moments have only their counters to carry over, in order.
         self.momentless = [source for source in self.sources if not source.leaves]
         self.params = dict(zip(*named_leaves("params", params)[:2], strict=True))
@@ -117,14 +120,14 @@ class _Conversion:
             for path, arrays in leaves.items()
             if _named(arrays, "remainder")
         }
-        self.has_moments, self.took_moments = len(self.momentless) < len(self.sources), False
+        self.took_moments = False
 
     def leaf(self, path: str, source: dict[str, Leaf], targets: dict[str, Leaf]) -> dict[str, Leaf]:
         if not _named(source, "remainder") and _named(targets, "remainder"):
             source = source | self.remainders.pop(path, {})
         return convert_leaf(path, source, targets, self.params.get(path))
 
-    def node(self, _: str, node: optax.OptState) -> optax.OptState:
+    def node(self, group: str, node: optax.OptState) -> optax.OptState:
         """Takes the leaves that `node` needs out of the sources."""
         wanted, donors, leaves = _Moments.of(node).leaves, [], {}
         for path, targets in wanted.items():
@@ -147,6 +150,8 @@ class _Conversion:
         if not wanted:
             donors = [self.momentless.pop(0)] if self.momentless else self.sources
         progress = donors[0].progress if donors else initial_progress()
+        steps = [progress.count] if donors else [self.steps[x] for x in wanted if x in self.steps]
+        self.counts += [(group, count) for count in steps[:1]]
         trees = _by_name(_moment_trees(node), leaves)
         if is_ours(node):
             counters = jax.tree.map(
@@ -155,12 +160,27 @@ class _Conversion:
             return OffloadState(counters, trees)
         return type(node)(count=put(progress.count, node.count, "The count"), **trees)
 
-    def wrapped(self, like: OffloadedState, inner: optax.OptState, count: int) -> OffloadedState:
+    def wrapped(
+        self, like: OffloadedState, inner: optax.OptState, old: OffloadedState | None, count: int
+    ) -> OffloadedState:
+        """It goes on from the `old` wrapper's counters, if there is one."""
         wanted = _by_parameter(like.arrays, are_bits=True)
         leaves = {path: self.leaf(path, {}, targets) for path, targets in wanted.items()}
-        return OffloadedState(
-            put(count, like.count, "The count"), inner, _by_name(like.arrays, leaves)
+        calls = put(old.calls if old else count, like.calls, "The count")
+        kept = old.checks if old else {}
+        checks = {name: put(kept.get(name, 0), x, name) for name, x in like.checks.items()}
+        return OffloadedState(calls, inner, _by_name(like.arrays, leaves), checks)
+
+    def warn_of_dropped(self) -> None:
+        if not (left := [path for source in self.sources for path in source.leaves]):
+            return
+        what = (
+            f"`tx` gives {left[0]} another rule, so convert_state drops its moments."
+            if self.took_moments
+            else "`tx` has no state of the same rule, ours or optax's, so convert_state carries "
+            "over none of the moments."
         )
+        warn(f"{what} Whatever `tx` keeps in their place starts as after `tx.init`.")
 
 
 def _require_room(state: optax.OptState, target: optax.OptState) -> None:
@@ -199,49 +219,49 @@ def convert_state(
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((state, params))):
         raise TypeError("jax_offload.convert_state moves memory; call it outside jit.")
     state = unboxed(state.opt_state if isinstance(state, HoldsState) else state)
-    conversion, target = _Conversion(state, params), abstract_state(tx, params)
+    given, target = Parts.of(state, params), abstract_state(tx, params)
+    conversion, wanted = _Conversion(state, given, params), Parts.of(target, params).others
     wrappers = find_offloaded(state)
     takes_any_state = bool(wrappers or find_offloaded(target))
-    if not conversion.sources and not takes_any_state:
+    # As a loader gives it, with dicts in the place of its records.
+    is_raw = state is None or any(not key.owner and key not in wanted for key in given.others)
+    if not (conversion.sources or wrappers) and (is_raw or not takes_any_state):
         raise ValueError(
             f"state is a {type(state).__name__} that holds no Adam state, ours or optax's, and "
             "none of Lion, Muon or `offloaded`. Load a checkpoint into the structure of the "
             "optimizer that saved it, then convert that."
         )
     if any(
-        map(np.ndim, [x.count for x in wrappers] + [x.progress.count for x in conversion.sources])
+        map(np.ndim, [x.calls for x in wrappers] + [x.progress.count for x in conversion.sources])
     ):
         raise ValueError("state has a mapped axis, as under vmap. Convert it row by row.")
     _require_room(state, target)
-    values = other_values(tx, state, target, params)
-    half_done = map_parts(unwrapped(target), conversion.node, lambda key, like: like)
-    if conversion.has_moments and not conversion.took_moments:
-        warn(
-            "`tx` has no state of the same rule, ours or optax's, so convert_state carries over "
-            "none of the moments. Whatever `tx` keeps in their place starts as after `tx.init`."
-        )
+    values = other_values(tx, given, wanted, params)
+    half_done = map_parts(unwrapped(target), params, conversion.node, lambda key, like: like)
+    conversion.warn_of_dropped()
     if takes_any_state:
-        _warn_of_dropped(state, [values.get(key) for key in parts_of(target)[1]])
+        _warn_of_dropped(given, [values.get(key) for key in wanted])
+    counts = conversion.counts + (given.counts() or [("", x.calls) for x in wrappers])
 
     def fill(key: Key, like: Leaf) -> Leaf:
-        value = values[key] if key in values else count_in(key.group, half_done, state)
+        value = values[key] if key in values else count_in(key.group, counts)
         return put(value, like, key.owner + key.place)
 
-    counts = iter(int(x.count) for x in wrappers)
+    old_wrappers = iter(wrappers)
 
     def wrap(like: PyTree, converted: PyTree) -> PyTree:
         if not is_offloaded(like):
             return converted
-        return conversion.wrapped(like, converted, next(counts, count_in("", state)))
+        return conversion.wrapped(like, converted, next(old_wrappers, None), count_in("", counts))
 
-    converted = map_parts(half_done, lambda _, node: node, fill)
+    converted = map_parts(half_done, params, lambda _, node: node, fill)
     return jax.tree.map(wrap, target, converted, is_leaf=is_offloaded)
 
 
-def _warn_of_dropped(state: optax.OptState, taken: Sequence[Leaf]) -> None:
+def _warn_of_dropped(given: Parts, taken: Sequence[Leaf]) -> None:
     kept = set(map(id, taken))
-    for key, x in parts_of(state)[1].items():
-        if id(x) not in kept and (is_stored(x) or np.size(x) > placement.TINY):
+    for key, x in given.others.items():
+        if id(x) not in kept and key.role not in SETTINGS and (is_stored(x) or np.ndim(x)):
             return warn(
                 f"`tx` has no place for the state's {key.owner}{key.place}, so convert_state drops "
                 "it. Whatever `tx` keeps in its place starts as after `tx.init`."

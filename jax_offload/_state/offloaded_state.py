@@ -10,6 +10,8 @@ import optax
 
 from jax_offload._core.types import Leaf, PyTree
 
+CHECKS = {"old_checksum": jnp.uint32, "new_checksum": jnp.uint32, "mismatches": jnp.int32}
+
 
 class StoredArray(NamedTuple):
     """A large array of a wrapped transformation's state, as bit patterns in an unsigned dtype.
@@ -51,14 +53,16 @@ class OffloadedState(NamedTuple):
     """The state of `offloaded(tx)`.
 
     Attributes:
-      count: the calls of `update` so far, on which rounding noise depends.
+      calls: of `update` so far, on which rounding noise depends.
       inner: the state of `tx`, with a `StoredArray` for each large floating-point array.
       arrays: with a master, its remainders, as in `OffloadState.arrays`.
+      checks: with a master, `old_checksum`, `new_checksum` and `mismatches`, as in `Progress`.
     """
 
-    count: jax.Array  # type: ignore[assignment]
+    calls: jax.Array
     inner: optax.OptState
     arrays: dict[str, PyTree]
+    checks: dict[str, jax.Array]
 
 
 def is_stored(node: object) -> TypeGuard[StoredArray]:

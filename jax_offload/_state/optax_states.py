@@ -1,15 +1,15 @@
 """What chains and wrappers keep around the moments, and how it goes over to other ones."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import optax
 
-from jax_offload._core.trees import is_box
-from jax_offload._core.types import Leaf, PyTree
-from jax_offload._state.offloaded_state import find_offloaded, is_stored, unwrapped
+from jax_offload._core.trees import is_box, structure_of
+from jax_offload._core.types import Leaf, PyTree, TreeDef
+from jax_offload._state.offloaded_state import is_stored, unwrapped
 from jax_offload._state.state import is_ours
 
 _OPTAX_MOMENTS = (optax.ScaleByAdamState, optax.ScaleByAmsgradState, optax.ScaleByLionState)
@@ -18,10 +18,9 @@ _SCHEDULES = {
     (owner, ".count")
     for owner in ("ScaleByScheduleState", "WeightDecaySchedule", "WrappedScheduleState")
 }
-_CLOCKS = _SCHEDULES | {
-    ("InjectStatefulHyperparamsState", ".count"),
-    ("MultiStepsState", ".gradient_step"),
-}
+_STEPS = "MultiStepsState", ".gradient_step"
+_CLOCKS = _SCHEDULES | {("InjectStatefulHyperparamsState", ".count"), _STEPS}
+SETTINGS = {("MuonState", ".ns_coeffs")}  # arguments that a state holds, and no update changes
 
 
 def _has_moments(node: PyTree) -> bool:
@@ -41,11 +40,20 @@ class Key(NamedTuple):
         return self.owner, self.place
 
 
+def _node_types(structure: TreeDef) -> set[type]:
+    data = structure.node_data()
+    return {data[0]}.union(*map(_node_types, structure.children())) if data else set()
+
+
 def map_parts(
-    state: optax.OptState, moments: Callable[..., PyTree], other: Callable[..., Leaf]
+    state: optax.OptState,
+    params: optax.Params,
+    moments: Callable[..., PyTree],
+    other: Callable[..., Leaf],
 ) -> optax.OptState:
     """Maps `moments(group, node)` over nodes with moments, and `other(key, leaf)` elsewhere."""
     seen: collections.Counter[Any] = collections.Counter()
+    of_params = _node_types(structure_of(params))
 
     def visit(node: PyTree, group: str, owner: str, place: str) -> PyTree:
         if _has_moments(node):
@@ -59,7 +67,7 @@ def map_parts(
         if isinstance(node, optax.PartitionState):
             states = node.inner_states.items()
             return type(node)({k: visit(x, f"{group}[{k!r}]", "", "") for k, x in states})
-        if hasattr(node, "_fields"):
+        if hasattr(node, "_fields") and type(node) not in of_params:
             owner, place = type(node).__name__, ""
         return jax.tree.map_with_path(
             lambda path, child: visit(
@@ -72,26 +80,34 @@ def map_parts(
     return visit(state, "", "", "")
 
 
-def parts_of(state: optax.OptState) -> tuple[list[tuple[str, optax.OptState]], dict[Key, Leaf]]:
-    nodes: list[tuple[str, PyTree]] = []
-    others: dict[Key, Leaf] = {}
+class Parts(NamedTuple):
+    nodes: list[tuple[str, optax.OptState]]  # with moments, each with its group
+    others: dict[Key, Leaf]
 
-    def note(group: str, node: optax.OptState) -> optax.OptState:
-        nodes.append((group, node))
-        return node
+    @classmethod
+    def of(cls, state: optax.OptState, params: optax.Params) -> "Parts":
+        parts = cls([], {})
 
-    map_parts(unwrapped(state), note, others.__setitem__)
-    return nodes, others
+        def note(group: str, node: optax.OptState) -> optax.OptState:
+            parts.nodes.append((group, node))
+            return node
+
+        map_parts(unwrapped(state), params, note, parts.others.__setitem__)
+        return parts
+
+    def counts(self) -> list[tuple[str, Leaf]]:
+        """Each group's steps. Those come first that never count micro-batches."""
+        if self.nodes:
+            return [(group, (x.progress if is_ours(x) else x).count) for group, x in self.nodes]
+        clocks = [key for key in self.others if key.role == _STEPS or key.place == ".count"]
+        clocks.sort(key=lambda key: (key.role not in _SCHEDULES, key.role != _STEPS))
+        return [(key.group, self.others[key]) for key in clocks]
 
 
-def count_in(group: str, *states: optax.OptState) -> int:
-    """The steps taken by the optimizer of that group, or else by the first that there is."""
-    nodes = [pair for state in states for pair in parts_of(state)[0]]
-    if not nodes:
-        return next((int(x.count) for state in states for x in find_offloaded(state)), 0)
-    related = (node for own, node in nodes if own.startswith(group) or group.startswith(own))
-    node = next(related, nodes[0][1])
-    return int((node.progress if is_ours(node) else node).count)
+def count_in(group: str, counts: Sequence[tuple[str, Leaf]]) -> int:
+    """The first count of that group, or else the first that there is."""
+    related = [x for own, x in counts if own.startswith(group) or group.startswith(own)]
+    return int(next(iter(related + [x for _, x in counts]), 0))
 
 
 def mid_accumulation() -> ValueError:
@@ -102,19 +118,17 @@ def mid_accumulation() -> ValueError:
 
 
 def other_values(
-    tx: optax.GradientTransformation,
-    state: optax.OptState,
-    target: optax.OptState,
-    params: optax.Params,
+    tx: optax.GradientTransformation, given: Parts, wanted: Collection[Key], params: optax.Params
 ) -> dict[Key, Leaf]:
-    """For the leaves of `target` that are no moments. Clocks that `state` lacks are left out."""
-    values, wanted = parts_of(state)[1], parts_of(target)[1]
+    """For the leaves that are no moments. Clocks that are not `given` are left out."""
+    values = {key: x for key, x in given.others.items() if key.role not in SETTINGS}
     spare = [key for key in values if key not in wanted]
     new = [key for key in wanted if key not in values and key.role not in _CLOCKS]
     for key in spare:
         if key.role == ("MultiStepsState", ".mini_step") and int(values[key]):
             raise mid_accumulation()
-        if key.role in _SCHEDULES and int(values[key]) != (count := count_in(key.group, state)):
+        is_dropped = key.role in _SCHEDULES and given.nodes
+        if is_dropped and int(values[key]) != (count := count_in(key.group, given.counts())):
             raise ValueError(
                 f"A schedule in the state is at step {int(values[key])} and Adam at step {count}, "
                 "but `tx` keeps one count for both."
@@ -125,7 +139,7 @@ def other_values(
             values[key] = values[alike[0]]
 
     def initial_values(params: optax.Params) -> dict[Key, Leaf]:
-        initial = parts_of(tx.init(params))[1]
+        initial = Parts.of(tx.init(params), params).others
         return {key: initial[key] for key in missing}  # the rest is dead code, and is never made
 
     missing = [key for key in new if key not in values]

@@ -1,6 +1,7 @@
 """The master, the formats, meshes, frameworks and checkpoints of `offloaded`, and its refusals."""
 
 import pickle
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 from flax.training.train_state import TrainState
 from helpers import (
     HALVES,
@@ -61,6 +62,12 @@ def test_small_steps_add_up_with_any_remainder(remainder):
     assert abs(master.mean() - (1 - 300 * 1.1e-4)) < 4 * master.std() / 64 + 1e-5
 
 
+def test_a_later_link_that_changes_a_masters_updates_warns():
+    tx = optax.chain(jo.offloaded(optax.sgd(0.01), master=True), optax.scale(0.25))
+    with pytest.warns(jo.OffloadWarning, match="last"):
+        jax.block_until_ready(train(tx, *problem(jnp.bfloat16, 6)))
+
+
 def test_half_precision_with_no_word_on_a_master_warns():
     params, grads = problem(jnp.bfloat16)
     with pytest.warns(jo.OffloadWarning, match="master=True.*master=False"):
@@ -106,9 +113,73 @@ def test_the_master_goes_over_with_the_state():
 def test_state_with_no_place_is_not_dropped_in_silence():
     params, tx = problem()[0], jo.offloaded(optax.rmsprop(0.1))
     with pytest.warns(
-        jo.OffloadWarning, match=r"no place for the state's ScaleByRmsState.nu\['embed'\]"
+        jo.OffloadWarning, match=r"no place for the state's ScaleByRmsState.nu\['bias'\]"
     ):
         jo.convert_state(jo.offloaded(optax.sgd(0.1, 0.9)), tx.init(params), params)
+
+
+class Layer(NamedTuple):
+    w: jax.Array
+    b: jax.Array
+
+
+def test_named_tuples_among_the_parameters_are_not_taken_for_a_states_records():
+    params = Layer(jnp.ones((48, 32)), -jnp.ones(7))
+    old, new = (optax.chain(optax.rmsprop(0.1, momentum=x), optax.ema(0.9)) for x in (None, 0.9))
+    state = old.update(params, old.init(params), params)[1]
+    converted = jo.convert_state(new, jo.convert_state(jo.offloaded(new), state, params), params)
+    assert_same_bits(converted[1], state[1])
+    assert not any(map(np.any, optax.tree.get(converted, "trace")))
+
+
+RATE = optax.linear_schedule(0.1, 0.0, 10)
+MATRICES = dict.fromkeys(SHAPES) | dict(matrix=optax.contrib.MuonDimensionNumbers())
+MUON = optax.contrib.muon(RATE, muon_weight_dimension_numbers=MATRICES)
+
+
+def schedule_counts(state):
+    is_clock = lambda x: isinstance(x, optax.ScaleByScheduleState)  # noqa: E731
+    return {int(x.count) for x in jax.tree.leaves(state, is_clock) if is_clock(x)}
+
+
+@pytest.mark.parametrize(
+    ("new", "message"),
+    [(MUON, r"params\['matrix'\] another rule"), (optax.lion(RATE), "none of the moments")],
+    ids=["muon", "lion"],
+)
+def test_leaves_that_change_their_rule_warn_and_keep_their_schedule(new, message):
+    params, state, _ = train(jo.adamw(RATE), *problem())
+    with pytest.warns(jo.OffloadWarning, match=message):
+        assert schedule_counts(jo.convert_state(new, state, params)) == {3}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "steps"),
+    [
+        (optax.adafactor(0.1), optax.adafactor(RATE), {3}),
+        (*(optax.MultiSteps(optax.sgd(x, 0.9), 3) for x in (0.1, RATE)), {1}),
+        (optax.sgd(RATE, 0.9), optax.sgd(0.1, 0.9), set()),
+    ],
+    ids=["a rule's count", "micro-batches", "no schedule"],
+)
+def test_a_schedule_begins_at_the_steps_taken(old, new, steps):
+    params, state, _ = train(old, *problem())
+    for source in (state, jo.convert_state(jo.offloaded(old), state, params)):
+        assert schedule_counts(jo.convert_state(jo.offloaded(new), source, params)) == steps
+
+
+def test_muon_keeps_the_coefficients_that_it_was_given():
+    params = jnp.ones((4, 4))
+    old, new = optax.contrib.muon(0.1), optax.contrib.muon(0.1, ns_coeffs=(2.0, -1.5, 0.5))
+    state = jo.convert_state(jo.offloaded(new), old.init(params), params)
+    assert optax.tree.get(state, "ns_coeffs").tolist() == [2.0, -1.5, 0.5]
+
+
+def test_what_is_no_state_is_not_converted():
+    params, tx = {"w": jnp.ones((256, 256))}, optax.adafactor(RATE)
+    for state in (None, serialization.to_state_dict(tx.init(params))):
+        with pytest.raises(ValueError, match="into the structure of the optimizer that saved it"):
+            jo.convert_state(jo.offloaded(tx), state, params)
 
 
 def test_it_resumes_from_orbax_and_from_a_pickle(tmp_path):
@@ -150,7 +221,8 @@ def test_eagerly_and_under_vmap():
     for state in (tx.init(params), on_the_host(tx.init(params))):
         assert_close(tx.update(at(grads, 0), state, params)[0], at(expected, 0))
     states = jax.vmap(tx.init)(grads)
-    assert_close(jax.jit(jax.vmap(tx.update, (0, 0, None)))(grads, states, params)[0], expected)
+    update = jax.jit(jax.vmap(tx.update, (0, 0, None)), donate_argnums=1)
+    assert_close(update(grads, states, params)[0], expected)
 
 
 def test_a_callback_on_the_state_runs_once():
@@ -183,6 +255,57 @@ def test_on_a_mesh(kind, replicated):
     assert_close(actual, expected)
     assert state.inner.z["stack"].bits.sharding.shard_shape(SHAPES["stack"]) == (4, 12, 64)
     assert actual["stack"].sharding.is_equivalent_to(params["stack"].sharding, 3)
+
+
+def on_four_devices(*kinds):
+    types = tuple(getattr(jax.sharding.AxisType, kind) for kind in kinds)
+    return jax.make_mesh((2, 2), ("x", "y"), types, devices=jax.devices("cpu")[:4])
+
+
+@pytest.mark.parametrize("kinds", [("Explicit",) * 2, ("Auto", "Explicit"), ("Auto",) * 2], ids=str)
+def test_a_split_state_comes_out_of_a_step_as_it_went_in(kinds):
+    mesh, inner = on_four_devices(*kinds), optax.adafactor(0.1, 16, momentum=0.9)
+    params = random_tree(0, dict(w=(64, 32), b=(8, 4)))
+    expected = jo.apply_gradients(inner, params, inner.init(params), params)[0]
+    tx = jo.offloaded(inner, sharding=jax.NamedSharding(mesh, jax.P("x", "y")))
+    params = jax.device_put(params, jax.NamedSharding(mesh, jax.P()))
+    state = tx.init(params)  # with no mesh set
+    with jax.set_mesh(mesh):
+        actual, new = jax.jit(lambda p, s: jo.apply_gradients(tx, p, s, p))(params, state)
+    assert_close(actual, expected)
+    for x, y in zip(*map(jax.tree.leaves, (new, state)), strict=True):
+        assert x.sharding.is_equivalent_to(y.sharding, x.ndim)
+
+
+def test_a_split_state_with_parameters_that_are_unlike_the_gradients():
+    mesh, inner = on_four_devices("Explicit", "Explicit"), optax.lookahead(ADAM, 1, 0.5)
+    grads = random_tree(0, dict(w=(64, 32)))
+    params = optax.LookaheadParams(grads, grads)
+    expected = inner.update(grads, inner.init(params), params)[0]
+    tx = jo.offloaded(inner, sharding=jax.NamedSharding(mesh, jax.P("x")))
+    with jax.set_mesh(mesh):
+        grads, params = jax.device_put((grads, params), jax.P())
+        assert_close(jax.jit(tx.update)(grads, tx.init(params), params)[0], expected, 1e-4)
+
+
+def test_a_split_that_the_transformation_cannot_take_is_named():
+    mesh = on_four_devices("Explicit", "Explicit")
+    tx = jo.offloaded(optax.contrib.muon(0.1), sharding=jax.NamedSharding(mesh, jax.P("x")))
+    with jax.set_mesh(mesh), pytest.raises(Exception, match="as `sharding` splits the state"):
+        params = jax.device_put(jnp.ones((64, 32)), jax.P())
+        jax.jit(tx.update)(params, tx.init(params), params)
+
+
+def test_a_master_inside_a_shard_map():
+    mesh, tx = on_four_devices("Auto", "Auto"), jo.offloaded(ADAM, master=True)
+    params = random_tree(0, dict(w=(64, 64)), jnp.bfloat16)
+
+    def step(params):
+        params, state = jo.apply_gradients(tx, params, tx.init(params), params)
+        return params, state.checks
+
+    mapped = jax.shard_map(step, mesh=mesh, in_specs=jax.P("x"), out_specs=(jax.P("x"), jax.P()))
+    assert_same_bits(jax.jit(mapped)(jax.device_get(params)), jax.jit(step)(params))
 
 
 def test_in_flax_and_equinox():
@@ -261,6 +384,9 @@ def test_a_state_that_is_not_its_own_is_refused():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             current.update(params, state, params)
+    momentless = jo.offloaded(optax.sgd(0.1), master=True)
+    with pytest.raises(ValueError, match=r"remainder_float32.* must hold bit patterns"):
+        momentless.update(params, as_float32(snapshot(momentless.init(params))), params)
     with pytest.raises(TypeError, match=r"from bfloat16\[37,33\] into float32"):
         plain.update(as_float32(params), plain.init(params), params)
     with pytest.raises(ValueError, match="params is None"):
