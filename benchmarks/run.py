@@ -45,7 +45,8 @@ SUITES = {
     "remainders": ("remainders", "SmolLM2-135M from Hugging Face, and an hour of two cores"),
     "formats": ("convergence", "matplotlib"),
 }
-SHARES = {"streamed_32b": 0.96, "streamed_70b": 0.975, "trainstream": 0.4}  # of the card, for JAX
+# Of the card, for JAX. Tunix's models are chosen to fill 0.9, and autotuning needs room too.
+SHARES = {"streamed_32b": 0.96, "streamed_70b": 0.975, "trainstream": 0.4, "tunix_largest": 0.96}
 
 
 def has_card() -> bool:

@@ -41,7 +41,7 @@ def check_weights(
     followed = old == before["new_checksum"]
     moved = before["old_checksum"] != before["new_checksum"]
     counted = jnp.where(followed & moved, 0, before["mismatches"] + ~followed)
-    watching = applied & (count > 1) & (before["mismatches"] < _MISMATCHES_TO_WARN)
+    watching = jnp.asarray(applied) & (count > 1) & (before["mismatches"] < _MISMATCHES_TO_WARN)
     warns = (watching & (counted == _MISMATCHES_TO_WARN)).astype(jnp.int32)
     mismatches = jnp.where(watching, counted, before["mismatches"])
     return dict(

@@ -220,11 +220,20 @@ def _empty_stack(layer: jax.Array, *, length: int, axis: int, on_host: bool) -> 
 
 
 def _call_start(
-    *operands: jax.Array, direction: Direction, axes: Axes, parts: int | None, **params: Any
+    *operands: jax.Array,
+    direction: Direction,
+    axes: Axes,
+    parts: int | None,
+    on_gpu: bool,
+    **params: Any,
 ) -> Arrays:
     stacks, last, count = operands[: len(axes)], operands[-1], len(axes)
+    layers = row_major(operands[count:-1])
+    if on_gpu and params["is_exchange"] and direction == Direction.TO_HOST:
+        # Outside a loop XLA merges equal placeholders, and would part them after the start.
+        layers = call("claim", barrier(layers), [*stacks, last])
     # Behind a barrier, XLA cannot compute a layer once more for the copy_done.
-    layers = barrier(row_major(operands[count:-1]))
+    layers = barrier(layers)
     fetched = () if layers else zip(stacks, axes, strict=True)
     fresh = [(layer_type(jax.typeof(x), axis, parts).shape, x.dtype) for x, axis in fetched]
     return layers + call(
@@ -300,8 +309,8 @@ def _lower(
     *operands: ir.Value,
     **params: Any,
 ) -> Lowered:
-    platform_in(ctx)
-    body = functools.partial(ours, **params)
+    on_gpu, body = platform_in(ctx) == "cuda", functools.partial(ours, **params)
+    body = functools.partial(body, on_gpu=on_gpu) if bound is copy_start_p else body
     types_in: Sequence[Aval] = ctx.avals_in
     types_out: Sequence[Aval] = ctx.avals_out
     mesh = max((x.sharding.mesh for x in types_in), key=lambda mesh: mesh.size)

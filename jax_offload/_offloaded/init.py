@@ -142,8 +142,8 @@ def init(config: Config, params: optax.Params) -> OffloadedState:
         sharding = plain_sharding(target.sharding)
         if array.value is None:
             return pinned.zeros(target.shape, target.dtype, sharding, committed)
-        has_mesh = isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes
-        with jax.set_mesh(sharding.mesh) if has_mesh else contextlib.nullcontext():
+        mesh = getattr(sharding, "mesh", None)
+        with jax.set_mesh(mesh) if mesh and mesh.explicit_axes else contextlib.nullcontext():
             value = recipe.compute(array)
         if sharding.memory_kind == "pinned_host":
             value = jax.device_put(value, sharding.with_memory_kind("device"))

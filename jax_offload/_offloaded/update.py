@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from jax_offload._core import trees
-from jax_offload._core.compat import DEVICE, has_effects, is_on_host, shard_like
+from jax_offload._core.compat import DEVICE, is_on_host, shard_like
 from jax_offload._core.dataflow import Dataflow, Node
 from jax_offload._core.per_device import sum_over, varying_in_order
 from jax_offload._core.program_cache import in_one_program
@@ -25,7 +25,7 @@ from jax_offload._offloaded.config import Config, is_half
 from jax_offload._offloaded.partition import Partition, is_large
 from jax_offload._state import rounding
 from jax_offload._state.offloaded_state import OffloadedState, is_offloaded, is_stored, mirrored
-from jax_offload._streamed.inline import as_select, inline
+from jax_offload._streamed.inline import as_select, can_run_every_branch, inline
 
 SCOPE = "jax_offload_offloaded"  # by which `explain` knows it
 _CONVERT = "jax_offload.convert_state(tx, state, params) makes a state for this transformation."
@@ -260,13 +260,14 @@ def _checked(
     steps = {path: x for path, x in _by_path(updates).items() if is_half(weights[path])}
     if not steps:
         return state.checks
-    old = sum(_checksum(weights[path]) for path in steps)
-    new = sum(_checksum(weights[path] + step) for path, step in steps.items())
+    old = _checksum([weights[path] for path in steps])
+    new = _checksum([weights[path] + step for path, step in steps.items()])
     return counters.check_weights(state.checks, old, new, applied=True, count=state.calls)
 
 
-def _checksum(x: jax.Array) -> jax.Array:
-    return sum_over(jnp.sum(x.view(jnp.uint16), dtype=jnp.uint32), varying_in_order(x))
+def _checksum(arrays: Arrays) -> jax.Array:
+    sums = (jnp.sum(x.view(jnp.uint16), dtype=jnp.uint32) for x in arrays)
+    return functools.reduce(jnp.add, (sum_over(x, varying_in_order(x)) for x in sums))
 
 
 def _split_like(x: jax.Array, like: jax.Array) -> jax.Array:
@@ -325,9 +326,8 @@ def _in_tasks(
 
 def _wraps_all_leaves(node: Node, large_leaves: int) -> bool:
     """As optax.apply_if_finite does. It would be one task, so both branches are computed."""
-    is_plain = node.name == "cond" and node.eqn.params.get("branches_platforms") is None
     return (
-        is_plain
-        and not has_effects(node.eqn)
+        node.name == "cond"
+        and can_run_every_branch(node.eqn)
         and sum(map(is_large, node.outputs)) >= large_leaves > 1
     )

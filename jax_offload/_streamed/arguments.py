@@ -26,7 +26,8 @@ class Traced(NamedTuple):
 
 
 def _is_array(leaf: Leaf) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.Ref | jax.core.Tracer)
+    """A NumPy scalar that gets past jit is one of its static arguments."""
+    return isinstance(leaf, jax.Array | np.ndarray | jax.Ref | jax.core.Tracer)
 
 
 def trace(function: Callable[..., PyTree], args: Sequence[PyTree], names: Sequence[str]) -> Traced:

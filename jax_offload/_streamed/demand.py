@@ -61,6 +61,7 @@ class Demand:
         self.units: set[Unit] = set()
         self._pending = list(plan.flow.results)
         self._costs: dict[Value, float] = {}
+        self._repeatable = functools.cache(lambda scan: without_callbacks(scan.eqn.params["jaxpr"]))
         for node in plan.nodes:
             if has_effects(node.eqn):
                 self._add(self.unit_of(node))
@@ -155,10 +156,6 @@ class Demand:
         ):
             return None
         return slicing_of(*item, parts)
-
-    @functools.cache  # noqa: B019
-    def _repeatable(self, scan: Node) -> ClosedJaxpr | None:
-        return without_callbacks(scan.eqn.params["jaxpr"])
 
     def _is_computed_again(self, value: Value) -> bool:
         """Rather than kept, for a later loop."""

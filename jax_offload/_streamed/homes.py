@@ -26,12 +26,9 @@ class Homes:
         on_host = set(plan.on_host)
         for loop in sorted(demand.bodies, key=lambda loop: len(earlier([loop]))):
             body = demand.bodies[loop]
-            pairs = sorted(_candidates(demand, loop), key=lambda pair: pair[0])
             taken = set(homes.old.values())
-            for _, new, old in pairs:
-                if new not in homes.old and old not in taken:
-                    homes.old[new] = old
-                    taken.add(old)
+            pairs = [(new, old) for new, old in _candidates(demand, loop) if old not in taken]
+            homes.old |= _matched(pairs, plan.results)
             on_host.update(x for x in body.results if homes.old.get(x) in on_host)
             homes._follow_jit(demand, [x for x in body.results if x not in on_host])
             for value in (x for x in body.results if x not in homes.old):
@@ -60,12 +57,46 @@ class Homes:
             self.old.update(zip(values, olds, strict=True))
 
 
-def _candidates(demand: Demand, loop: Loop) -> Iterator[tuple[int, Value, Value]]:
-    """A new stack and an old one of its type from which it comes, with the steps between them.
+def _matched(pairs: list[tuple[Value, Value]], results: set[Value]) -> dict[Value, Value]:
+    """The first pairs win, but a result gives way to one that has no other old stack."""
+    olds, owners = collections.defaultdict[Value, list[Value]](list), dict[Value, Value]()
+    for new, old in pairs:
+        olds[new].append(old)
+        if old not in owners and new not in owners.values():
+            owners[old] = new
+
+    def finds_one(new: Value, tried: set[Value]) -> bool:
+        for old in olds[new]:
+            if old not in tried:
+                tried.add(old)
+                if old not in owners or (owners[old] in results and finds_one(owners[old], tried)):
+                    owners[old] = new
+                    return True
+        return False
+
+    for new in [x for x in olds if x in results and x not in owners.values()]:
+        finds_one(new, set())
+    return {new: old for old, new in owners.items()}
+
+
+def _candidates(demand: Demand, loop: Loop) -> list[tuple[Value, Value]]:
+    """The `forerunners` that may be overwritten."""
+    plan, ended = demand.plan, earlier([loop])
+    return [
+        (new, old)
+        for new, old in forerunners(demand, loop)
+        if old not in plan.results
+        and old not in plan.flow.closed_over
+        and (new in plan.results or all(use.unit in ended for use in demand.uses[old]))
+    ]
+
+
+def forerunners(demand: Demand, loop: Loop) -> list[tuple[Value, Value]]:
+    """Each new stack with each old one of its type from which it comes, the nearest first.
 
     The old one is read along the very axis by which the new one is written.
     """
-    plan, body, ended = demand.plan, demand.bodies[loop], earlier([loop])
+    plan, body, found = demand.plan, demand.bodies[loop], []
     for new in (x for x in body.results if x in plan.layered):
         axis = plan.layered[new].axis
         for distance, (old, k) in _ancestors(body, (new, axis)):
@@ -75,14 +106,9 @@ def _candidates(demand: Demand, loop: Loop) -> Iterator[tuple[int, Value, Value]
                 new.aval.sharding.spec,
                 axis,
             )
-            is_alike &= old.aval.manual_axis_type == new.aval.manual_axis_type
-            is_free = old not in plan.results and old not in plan.flow.closed_over
-            if (
-                is_alike
-                and is_free
-                and (new in plan.results or all(use.unit in ended for use in demand.uses[old]))
-            ):
-                yield distance, new, old
+            if is_alike and old.aval.manual_axis_type == new.aval.manual_axis_type:
+                found.append(((distance, new.source.position if new.source else 0), new, old))
+    return [(new, old) for _, new, old in sorted(found, key=lambda x: x[0])]
 
 
 def _ancestors(body: Body, item: Slice) -> Iterator[tuple[int, Slice]]:

@@ -6,14 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
+from jax_offload._core.axis_rules import has_rule
 from jax_offload._core.barriers import barrier, map_alike_p
 from jax_offload._core.compat import has_effects, scan_sections
 from jax_offload._core.dataflow import Dataflow, Environment, Node, Value, downstream, multiplies
-from jax_offload._core.jaxprs import called_by, closed, in_context_of, primitives_in
+from jax_offload._core.extension import PREFIX
+from jax_offload._core.jaxprs import called_by, closed, equations_in, in_context_of, primitives_in
 from jax_offload._core.sharding import constrained
 from jax_offload._core.trees import chosen, merged
 from jax_offload._core.types import Arrays
 from jax_offload._fused.primitive import step_p
+from jax_offload._memory.placement import TINY
 from jax_offload._streamed import shard_maps
 from jax_offload._streamed.stacks import scanned_arguments
 
@@ -27,6 +30,8 @@ _CALLS = {
     "jax_offload_remat": "jaxpr",
     "jit": "jaxpr",
 }
+# How the names of primitives begin that have no rule for their axes, and take one pass over memory.
+_CHEAP = PREFIX, "cond", "custom_partitioning", "optimization_barrier", "random_", "shard_map"
 
 
 def holds(eqn: JaxprEqn, name: str) -> bool:
@@ -104,10 +109,25 @@ def _constrained(arrays: Arrays, shardings: Sequence[object] | None) -> Arrays:
 
 
 def _is_arithmetic(cond: JaxprEqn) -> bool:
-    """As are the branches of optax's wrappers. Both can then be computed, and one selected."""
-    loops = holds(cond, "scan") or holds(cond, "while")
+    """As are the branches of optax's wrappers, which give arrays and cost next to nothing."""
+
+    def is_cheap(eqn: JaxprEqn) -> bool:
+        name, sizes = eqn.primitive.name, (getattr(x.aval, "size", 0) for x in eqn.invars)
+        is_known = has_rule(eqn) or name in _CALLS or name.startswith(_CHEAP)
+        return name not in ("scan", "while") and (is_known or max(sizes, default=0) <= TINY)
+
+    return (
+        can_run_every_branch(cond)
+        and any(getattr(x.aval, "ndim", 0) for x in cond.outvars)
+        and all(map(is_cheap, equations_in(cond)))
+        and not multiplies(cond)
+    )
+
+
+def can_run_every_branch(cond: JaxprEqn) -> bool:
+    """A pure callback has no effect, but may raise, as Equinox's `error_if` does."""
     is_for_platforms = cond.params.get("branches_platforms") is not None
-    return not (loops or is_for_platforms or has_effects(cond) or multiplies(cond))
+    return not (is_for_platforms or has_effects(cond) or holds(cond, "pure_callback"))
 
 
 def as_select(cond: Node, operands: Arrays, computed: Sequence[bool]) -> Arrays:

@@ -241,7 +241,9 @@ class Emitter:
         for (value, _), stack in zip(self.carried, stacks, strict=True):
             self.arrays[value] = self._split_as_before(value, stack)
         for moved, arrays in zip(movers[1:], stored, strict=True):
-            self.arrays.write((x for x, _ in moved.new), arrays)
+            for (value, _), stack in zip(moved.new, arrays, strict=True):
+                is_stale = jax.typeof(stack).weak_type and not value.aval.weak_type
+                self.arrays[value] = stack.astype(stack.dtype) if is_stale else stack
         for (value, axis), y in zip(self.stacked, ys, strict=True):
             self.arrays[value] = _joined(y, axis)
         for value, total in zip(self.totals, totals, strict=True):

@@ -43,19 +43,7 @@ def evaluate(node: Node, operands: Arrays, rewrite: Rewrite) -> Arrays:
         ]
         return jax.lax.switch(operands[0], branches, *operands[1:])
     if node.name == "while":
-        tests, shared = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        return jax.lax.while_loop(
-            lambda carry: rewrite(
-                params["cond_jaxpr"],
-                operands[:tests] + carry,
-                [*positions[:tests], *positions[shared:]],
-            )[0],
-            lambda carry: _placed_like(
-                rewrite(params["body_jaxpr"], operands[tests:shared] + carry, positions[tests:]),
-                carry,
-            ),
-            operands[shared:],
-        )
+        return _while(node, operands, rewrite)
     shared, carried = scan_sections(node.eqn)
 
     def step(carry: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
@@ -65,6 +53,27 @@ def evaluate(node: Node, operands: Arrays, rewrite: Rewrite) -> Arrays:
     carry, xs = operands[shared : shared + carried], operands[shared + carried :]
     carry, ys = jax.lax.scan(step, carry, xs, params["length"], params["reverse"], params["unroll"])
     return [*carry, *ys]
+
+
+def _while(node: Node, operands: Arrays, rewrite: Rewrite) -> Arrays:
+    """Under vmap each row has its own condition, and keeps its carry once that fails."""
+    params, positions = node.eqn.params, range(len(operands))
+    tests, shared = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    rank = params["cond_jaxpr"].out_avals[0].ndim
+
+    def goes_on(carry: Arrays) -> jax.Array:
+        at = [*positions[:tests], *positions[shared:]]
+        return rewrite(params["cond_jaxpr"], operands[:tests] + carry, at)[0]
+
+    def body(carry: Arrays) -> Arrays:
+        new = rewrite(params["body_jaxpr"], operands[tests:shared] + carry, positions[tests:])
+        if rank:
+            rows = goes_on(carry)
+            masks = (jax.lax.broadcast_in_dim(rows, x.shape, range(rank)) for x in new)
+            new = list(map(jax.lax.select, masks, new, carry))
+        return _placed_like(new, carry)
+
+    return jax.lax.while_loop(lambda carry: goes_on(carry).any(), body, operands[shared:])
 
 
 def _placed_like(arrays: Arrays, others: Arrays) -> Arrays:

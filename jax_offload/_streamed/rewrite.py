@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 from jax.extend.core import ClosedJaxpr
 
+from jax_offload._core.axis_rules import has_rule
 from jax_offload._core.compat import has_ordered_effects, is_on_host, is_ref
-from jax_offload._core.dataflow import Dataflow, Node, Value
+from jax_offload._core.dataflow import Dataflow, Node, Value, multiplies, upstream
 from jax_offload._core.types import Arrays
 from jax_offload._core.warnings import warn
 from jax_offload._memory.transfer import filled
@@ -15,8 +16,8 @@ from jax_offload._streamed import nested
 from jax_offload._streamed.demand import Demand
 from jax_offload._streamed.findings import Findings, described
 from jax_offload._streamed.fuse import fuse
-from jax_offload._streamed.homes import Homes
-from jax_offload._streamed.inline import inline
+from jax_offload._streamed.homes import Homes, forerunners
+from jax_offload._streamed.inline import holds, inline
 from jax_offload._streamed.leaves import LeafOperation
 from jax_offload._streamed.overlap import Overlap
 from jax_offload._streamed.plan import Plan
@@ -62,6 +63,7 @@ class Rewriter:
         for new, old in homes.old.items():
             named |= {new: named[old]} if old in named else {}
         _require_streamed(demand, named)
+        _warn_if_left_on_the_device(demand, homes, named)
         review(demand, homes, self.findings)
 
         def whole(node: Node, operands: Arrays) -> Arrays:
@@ -107,11 +109,38 @@ def _require_streamed(demand: Demand, named: Mapping[Value, str]) -> None:
                     x for x in value.users if demand.unit_of(x) is unit or x in demand.plan.slicing
                 )
             )
-            raise ValueError(
-                f"{name} is in host memory, but {described(user)} needs all of it at once. "
-                "jax_offload.streamed fetches a stack that a scan takes layer by layer, and what "
-                "is computed from it in that way. Leave this leaf on the device."
-            )
+            raise ValueError(f"{name} is in host memory, but {_whole_use(value, user)}")
+
+
+def _whole_use(weight: Value, user: Node) -> str:
+    """An operation that could work by layer is not the cause, if a nested gradient is."""
+    others = [x for x in user.inputs if x is not weight]
+    is_arithmetic = has_rule(user.eqn) and not multiplies(user.eqn)
+    before = reversed(upstream(others, set()) if is_arithmetic else [])
+    if (outer := next((x for x in before if holds(x.eqn, "scan")), None)) and any(
+        x.aval.shape == weight.aval.shape for x in outer.outputs
+    ):
+        return (
+            f"its gradient leaves {described(outer)} whole, so {described(user)} cannot go layer "
+            "by layer. Take the gradient and update in the same loop or branch. For micro-batches, "
+            "call the step for each one, with the optimizer's accumulate=k."
+        )
+    return (
+        f"{described(user)} needs all of it at once. jax_offload.streamed fetches a stack that a "
+        "scan takes layer by layer, and what is computed from it in that way. Leave this leaf on "
+        "the device."
+    )
+
+
+def _warn_if_left_on_the_device(demand: Demand, homes: Homes, named: Mapping[Value, str]) -> None:
+    for loop in demand.bodies:
+        for new, old in forerunners(demand, loop):
+            if old in named and new in demand.plan.results and new not in homes.old and new.source:
+                return warn(
+                    f"The step returns what {described(new.source)} computes from {named[old]}, "
+                    f"all {new.nbytes:,} bytes of it, in device memory. The host memory of those "
+                    "weights holds another result, or the old weights, which are returned too."
+                )
 
 
 def _takes_host_arrays(node: Node) -> bool:

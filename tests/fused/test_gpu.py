@@ -57,6 +57,12 @@ OPTIMIZERS = {
     "int8": lambda **kw: jo.adam(
         0.01, l2=0.1, offload=jo.Offload(moments="int8", remainder=None, **kw)
     ),
+    "lion": lambda **kw: jo.lion(0.01, offload=jo.Offload(moments="int8", remainder="int8", **kw)),
+    "smallest": lambda **kw: jo.adamw(
+        0.01,
+        accumulate=2,
+        offload=jo.Offload(moments="int8", remainder="int8", sums="bfloat16", **kw),
+    ),
     "lamb": lambda **kw: jo.lamb(
         0.01, weight_decay=0.1, offload=jo.Offload(moments="bfloat16", remainder="bfloat16", **kw)
     ),

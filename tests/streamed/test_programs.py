@@ -67,6 +67,18 @@ def test_memory_grows_with_depth_only_by_what_stays_and_the_program_does_not(nam
     assert deep.as_text().count("\n") < 1.1 * shallow.as_text().count("\n")
 
 
+@pytest.mark.parametrize(
+    ("depth", "options"),
+    [(1, {}), (3, dict(xla_gpu_enable_while_loop_double_buffering=True))],
+    ids=["one layer", "a peeled turn"],
+)
+def test_a_turn_outside_the_loop_keeps_the_states_buffers(depth, options):
+    tx, params = jo.adamw(1e-2), h100.like(Model().shapes(depth, 64))
+    arguments = params, h100.state_for(tx, params), h100.shaped((8,), "int32")
+    program = h100.compile(jo.streamed(step_of(Model().loss, tx)), *arguments, **options)
+    h100.assert_transfers_keep_their_buffers(program)
+
+
 def test_copies_run_beside_each_layers_products_and_the_state_keeps_its_buffers():
     program = compiled(step_of(MODEL.loss, BY_LAYER), BY_LAYER, DEEP, tokens=TOKENS, **ON_HOST)
     loops, _ = program.as_text().split("\nENTRY")
