@@ -88,6 +88,19 @@ def test_on_a_mesh(shapes, kind):
     assert memory.temp_size_in_bytes < 0.2 * nbytes
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit], ids=lambda x: x.name
+)
+def test_a_master_on_a_mesh(kind):
+    mesh = h100.mesh(2, kind)
+    sharding = jax.NamedSharding(mesh, jax.P(None, "x"))
+    tx = jo.offloaded(optax.adamw(1e-3), master=True, sharding=sharding)
+    program, state = compiled(tx, STACKS, "bfloat16", on=mesh, spec=(None, "x"))
+    assert program.memory_analysis().temp_size_in_bytes < 0.2 * h100.host_bytes(state)
+    assert "all-gather" not in program.as_text()
+
+
 def test_state_that_is_on_the_device_or_is_not_donated_warns():
     tx, params = jo.offloaded(optax.adam(1e-3)), h100.shaped((64, 64))
     state = h100.state_for(tx, params)

@@ -88,6 +88,27 @@ def test_no_stack_is_held(name):
     )
 
 
+MASTER = jo.offloaded(optax.adamw(1e-2, eps=1e-3), master=True)
+
+
+@pytest.mark.parametrize("host", [False, True])
+def test_a_master_is_streamed_and_sees_that_its_updates_are_applied(host):
+    params, step = HALF.init(width=64), step_of(HALF.loss, MASTER)
+    expected = train(step, params, MASTER.init(params), batches(5))
+    params = with_host_layers(params) if host else params
+    actual = train(jo.streamed(step), params, on_the_host(MASTER.init(params)), batches(5))
+    assert_close(actual[::2], expected[::2], 2**-7)
+    assert actual[1].checks["new_checksum"] and not actual[1].checks["mismatches"]
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("host", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_a_master_holds_no_stack(host):
+    shapes = HALF.shapes(depth=128, width=1024)
+    program = compiled(step_of(HALF.loss, MASTER), MASTER, shapes, host=host)
+    assert_holds_no_stack(program, shapes["layers"])
+
+
 @pytest.mark.parametrize(
     "make",
     [
