@@ -133,6 +133,13 @@ class Dataflow:
             values.update(zip(eqn.outvars, outputs, strict=True))
         return read(closed.jaxpr.outvars)
 
+    def replace(self, old: Value, new: Value) -> None:
+        """For the nodes that use it."""
+        for node in old.users:
+            node.inputs = [new if x is old else x for x in node.inputs]
+        new.users += old.users
+        old.users = []
+
     def live_nodes(self) -> list[Node]:
         """Those that have effects, and those that they or the results need."""
         done = {node for node in self.nodes if has_effects(node.eqn)}

@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax_offload._core import trees
 from jax_offload._core.compat import plain_sharding
 from jax_offload._core.types import AnyMesh, Leaf, PyTree
+from jax_offload._core.warnings import warn
 
 _Sharding = TypeVar("_Sharding", bound=jax.sharding.Sharding)
 
@@ -43,11 +44,23 @@ def given_shardings(sharding: PyTree, tree: PyTree) -> list[NamedSharding | None
     """The `sharding` argument, leaf by leaf. On one device there is nothing to split."""
     given = trees.per_leaf("sharding", trees.called(sharding, trees.unboxed(tree)), tree)
     for one in given:
+        if isinstance(one, NamedSharding):
+            _warn_of_the_order(one)
         if isinstance(one, NamedSharding | None):
             continue
         if not isinstance(one, jax.sharding.Sharding) or one.num_devices > 1:
             raise TypeError(f"sharding holds {one!r}; its leaves must be NamedShardings.")
     return [only_split(one) if isinstance(one, NamedSharding) else None for one in given]
+
+
+def _warn_of_the_order(sharding: NamedSharding) -> None:
+    for entry in sharding.spec.partitions:
+        are_auto = [axis in sharding.mesh.auto_axes for axis in axes_of(entry)]
+        if are_auto != sorted(are_auto):
+            warn(
+                f"sharding has {entry}, with an Auto axis before an Explicit one. A type cannot "
+                "show that, and a step may lose the split. Name the Explicit axes first."
+            )
 
 
 def has_hidden_axes(x: Leaf) -> bool:
@@ -78,6 +91,22 @@ def constrained(x: jax.Array, sharding: object) -> jax.Array:
             return x
         sharding = sharding.update(spec=_along(mesh.auto_axes, jax.P(*spec.partitions)))
     return jax.lax.with_sharding_constraint(x, sharding)
+
+
+def split_like(x: jax.Array, like: jax.Array) -> jax.Array:
+    """As far as Explicit axes go. What was never put on the mesh is replicated."""
+    ours, theirs = (only_split(jax.typeof(y).sharding) for y in (x, like))
+    if theirs.mesh.empty:
+        theirs = theirs.update(mesh=ours.mesh)
+    return jax.sharding.reshard(x, theirs) if theirs.mesh.explicit_axes and ours != theirs else x
+
+
+def is_split_alike(a: NamedSharding, b: NamedSharding, rank: int) -> bool:
+    def splits(x: NamedSharding) -> list[list[Hashable]]:
+        entries = (*x.spec.partitions, *[None] * rank)[:rank]
+        return [[k for k in axes_of(entry) if x.mesh.shape[k] > 1] for entry in entries]
+
+    return splits(a) == splits(b)
 
 
 def common_mesh(

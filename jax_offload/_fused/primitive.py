@@ -20,7 +20,7 @@ from jax_offload._fused.backward_pass import BackwardPass
 from jax_offload._fused.shard_map import call_by_call, on_each_shard
 from jax_offload._fused.spec import LoweringContext, Operands, Results, StepSpec
 from jax_offload._fused.step import is_beside_matmuls, whole_step
-from jax_offload._fused.waste import Placement
+from jax_offload._fused.waste import Placement, warn_if_in_a_branch
 
 step_p = primitive("step")
 
@@ -56,6 +56,7 @@ def _lower(
     host_params.check_step(spec, structure.unflatten(ctx.avals_in), on_gpu=on_gpu)
     if on_gpu:
         Placement.of(spec, structure.unflatten(ctx.avals_in).slots).warn_of_waste(ctx)
+        warn_if_in_a_branch(ctx, spec)
 
     context = LoweringContext(
         on_gpu or simulator.is_on(), computes_gradients=program.has_matmuls(ctx)

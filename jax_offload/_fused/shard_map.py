@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax_offload._core.barriers import barrier
 from jax_offload._core.compat import is_on_host, shard_like, shielded
 from jax_offload._core.per_device import viewing
-from jax_offload._core.sharding import typed_spec
+from jax_offload._core.sharding import split_like, typed_spec
 from jax_offload._core.types import AnyMesh, Arrays, Leaf, PyTree
 from jax_offload._fused.spec import Operands, Results, StepSpec
 
@@ -71,6 +71,14 @@ def _beside_param(
     )
 
 
+def _with_shielded_params(spec: StepSpec, operands: Operands) -> Operands:
+    """Or on Auto axes a loop would carry the weights split as their state is."""
+    if not (spec.mesh and spec.mesh.auto_axes):
+        return operands
+    params = jax.tree.map(lambda x: x if is_on_host(x) else shielded(x), operands.params)
+    return operands._replace(params=params)
+
+
 def on_each_shard(
     body: Callable[[Operands], Results], spec: StepSpec, operands: Operands
 ) -> Results:
@@ -83,7 +91,9 @@ def on_each_shard(
 
     out_specs = Results(specs.grads, specs.slots, specs.progress)
     assert spec.mesh is not None
-    results = _map(on_one, _without_empties(operands), specs, out_specs, spec.mesh)
+    results = _map(
+        on_one, _without_empties(_with_shielded_params(spec, operands)), specs, out_specs, spec.mesh
+    )
     updates = [_beside_param(x, i, spec, operands) for i, x in enumerate(results.updates)]
     return Results(updates, _refilled(results.slots, operands.slots), results.progress)
 
@@ -114,10 +124,8 @@ class LocalView:
         self._params: dict[int, jax.Array] = {}
         pairs = zip(operands.grads, self._specs.grads, strict=True)
         grads = [self._recast(x, old, _WHOLE) for x, old in pairs]
-        rest: Any = operands._replace(grads=[None] * len(grads))  # type: ignore[list-item]
-        if spec.mesh and spec.mesh.auto_axes:  # or a loop would carry weights split as their state
-            params = jax.tree.map(lambda x: x if is_on_host(x) else shielded(x), operands.params)
-            rest = rest._replace(params=params)
+        rest: Any = _with_shielded_params(spec, operands)
+        rest = rest._replace(grads=[None] * len(grads))
         self.operands: Operands = self._recast(rest, self._specs, _WHOLE)._replace(grads=grads)
 
     def _recast(self, tree: PyTree, old: PyTree, new: PyTree) -> PyTree:
@@ -144,4 +152,6 @@ class LocalView:
         return Results(params, self.slots(local.slots), local.progress)
 
     def slots(self, shards: list[Arrays]) -> list[Arrays]:
-        return self._recast(shards, _WHOLE, self._specs.slots)
+        """Typed as they came, since JAX drops an axis of size 1 from a step's results."""
+        slots = self._recast(shards, _WHOLE, self._specs.slots)
+        return jax.tree.map(split_like, slots, self._whole.slots) if self._spec.mesh else slots

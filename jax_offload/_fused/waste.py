@@ -11,6 +11,7 @@ from jaxlib.mlir import ir
 from jax_offload._core import program
 from jax_offload._core.compat import HOST
 from jax_offload._core.custom_call import platform_in
+from jax_offload._core.sharding import split_axes
 from jax_offload._core.types import Aval, Lowered
 from jax_offload._core.warnings import warn
 from jax_offload._fused.spec import StepSpec
@@ -54,6 +55,19 @@ class Placement(NamedTuple):
                 "call, which is several times slower and doubles host memory. Donate it: "
                 "donate_argnums in jax.jit and nnx.jit, donate='all' in eqx.filter_jit."
             )
+
+
+def warn_if_in_a_branch(ctx: mlir.LoweringRuleContext, spec: StepSpec) -> None:
+    """For a GPU, XLA carries no sharding out of a conditional with two branches."""
+    auto = set(spec.mesh.auto_axes if spec.mesh else ())
+    layouts = (leaf.layout for leaf in spec.leaves if leaf.layout.offloaded)
+    is_split = any(x.local_shape != x.shape and auto & {*split_axes(x.spec)} for x in layouts)
+    if is_split and "cond/branch_" in str(ctx.name_stack):
+        warn(
+            "The update is inside a lax.cond, whose results XLA may replicate on Auto mesh axes, "
+            "so that every device would pin the whole state. Replace optax.apply_if_finite with "
+            "skip_nonfinite=True, and a cond of your own with the update's skip argument."
+        )
 
 
 def _lower(ctx: mlir.LoweringRuleContext, x: ir.Value, *, placement: Placement) -> Lowered:

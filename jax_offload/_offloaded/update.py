@@ -10,11 +10,11 @@ import numpy as np
 import optax
 
 from jax_offload._core import trees
-from jax_offload._core.compat import DEVICE, is_on_host, shard_like
+from jax_offload._core.compat import DEVICE, is_on_host, shard_like, shielded
 from jax_offload._core.dataflow import Dataflow, Node
 from jax_offload._core.per_device import sum_over, varying_in_order
 from jax_offload._core.program_cache import in_one_program
-from jax_offload._core.sharding import constrained, given_shardings, has_hidden_axes, only_split
+from jax_offload._core.sharding import constrained, given_shardings, has_hidden_axes, split_like
 from jax_offload._core.types import Arrays, Leaf, PyTree
 from jax_offload._core.warnings import warn
 from jax_offload._fused import counters
@@ -143,7 +143,10 @@ class _Update:
 
         def split(path: str, x: Leaf) -> Leaf:
             i = mirrored(path, getattr(x, "shape", ()), grad_paths, grads)
-            return x if i is None else constrained(x, given[i])
+            if i is None:
+                return x
+            # Or a loop would carry the weights split as their state is.
+            return constrained(shielded(x) if has_hidden_axes(x) else x, given[i])
 
         return structure.unflatten(map(split, paths, leaves))
 
@@ -189,7 +192,7 @@ class _Update:
                 )
             if x is before:
                 return stored
-            x = _split_like(constrained(x, sharding), before)
+            x = split_like(constrained(x, sharding), before)
             uniform = self._noise(x) if stored.label != x.dtype.name else None
             return stored.with_bits(rounding.to_bits(x, stored.label, uniform))
 
@@ -270,17 +273,11 @@ def _checksum(arrays: Arrays) -> jax.Array:
     return functools.reduce(jnp.add, (sum_over(x, varying_in_order(x)) for x in sums))
 
 
-def _split_like(x: jax.Array, like: jax.Array) -> jax.Array:
-    """As far as Explicit axes go."""
-    ours, theirs = (only_split(jax.typeof(y).sharding) for y in (x, like))
-    return jax.sharding.reshard(x, theirs) if theirs.mesh.explicit_axes and ours != theirs else x
-
-
 def _brought_back(path: str, x: jax.Array, like: jax.Array | None) -> jax.Array:
     """An update, or a small array of the state, where the large ones are split further."""
     if like is None or np.shape(x) != np.shape(like):
         return x
-    x = _split_like(x, like)
+    x = split_like(x, like)
     return shard_like(x, like, path) if has_hidden_axes(x) and x.size else x
 
 

@@ -1,5 +1,6 @@
 """A clip in which no part of the gradient waits for another. docs/streamed.md defines it."""
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_offload._core import checks, trees
 from jax_offload._core.per_device import sum_over, varying_in_order
+from jax_offload._core.sharding import split_like
 from jax_offload._core.types import Arrays, Leaf, PyTree
 
 SCOPE = "jax_offload_clip_by_layer"  # by which `apply_gradients` knows that it heeds `loss_scale`
@@ -36,12 +38,14 @@ class _Norms(NamedTuple):
     is_huge: jax.Array
 
     @classmethod
-    def of(cls, grad: jax.Array, axis: int | None) -> "_Norms":
+    def of(cls, grad: jax.Array, axis: int | None, share: jax.Array) -> "_Norms":
+        """Devices with different shares have different layers. Others have shards of the same."""
         others = tuple(k for k in range(grad.ndim) if k != axis)
         grad = grad.astype(jnp.float32)
-        shards = varying_in_order(grad)
+        shards = tuple(x for x in varying_in_order(grad) if x not in varying_in_order(share))
         squares, shrunk = (
-            sum_over(jnp.sum(jnp.square(x), others), shards) for x in (grad, grad * _SHRINK)
+            split_like(sum_over(jnp.sum(jnp.square(x), others), shards), share)
+            for x in (grad, grad * _SHRINK)
         )
         is_huge = ~jnp.isfinite(squares)
         return cls(jnp.sqrt(jnp.where(is_huge, shrunk, squares)), is_huge)
@@ -69,9 +73,18 @@ def _parts(leaf: Leaf, axis: int | None) -> tuple[int, ...]:
     return () if axis is None else (jnp.shape(leaf)[axis],)
 
 
+def _total(arrays: Arrays) -> jax.Array:
+    return functools.reduce(jnp.add, (sum_over(jnp.sum(x), varying_in_order(x)) for x in arrays))
+
+
+def _largest(arrays: Arrays) -> jax.Array:
+    local = jnp.max(jnp.stack([jnp.max(x, initial=0) for x in arrays]))
+    return jax.lax.pmax(local, axes) if (axes := varying_in_order(local)) else local
+
+
 def _normalised(shares: Arrays) -> Arrays:
     shares = [jnp.maximum(x, _LEAST_SHARE) for x in shares]
-    total = sum(jnp.sum(x) for x in shares)
+    total = _total(shares) if shares else 1
     return [x / total for x in shares]
 
 
@@ -87,11 +100,11 @@ def _clipped(grad: jax.Array, axis: int | None, norms: _Norms, limit: jax.Array)
 
 
 def _next_shares(shares: Arrays, norms: list[_Norms], skips: jax.Array) -> Arrays:
-    any_huge = jnp.any(jnp.stack([jnp.any(x.is_huge) for x in norms]))
+    any_huge = _largest([x.is_huge.astype(jnp.int32) for x in norms]) > 0
     values = [jnp.where(any_huge & ~x.is_huge, x.value * _SHRINK, x.value) for x in norms]
-    largest = jnp.max(jnp.stack([jnp.max(x, initial=0) for x in values]))
+    largest = _largest(values)
     squares = [jnp.square(x / largest) for x in values]
-    total = sum(jnp.sum(x) for x in squares)  # not a number if all are zero, or any is not finite
+    total = _total(squares)  # not a number if all are zero, or any is not finite
     moved = _normalised(
         [_MEMORY * w + (1 - _MEMORY) * s / total for w, s in zip(shares, squares, strict=True)]
     )
@@ -159,7 +172,7 @@ def clip_by_layer(
         limit = jnp.float32(max_norm) * checks.scalar(
             "loss_scale", 1.0 if scale is None else scale
         ).astype(jnp.float32)
-        norms = list(map(_Norms.of, grads, axes))
+        norms = list(map(_Norms.of, grads, axes, shares))
         clipped = list(map(_clipped, grads, axes, norms, [limit * jnp.sqrt(x) for x in shares]))
         shares = _next_shares(
             shares, norms, checks.scalar("skip", False if skip is None else skip).astype(bool)

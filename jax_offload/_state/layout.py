@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jax_offload._core.compat import is_on_host
-from jax_offload._core.sharding import axes_of, common_mesh, shown_sharding
+from jax_offload._core.sharding import axes_of, common_mesh, is_split_alike, shown_sharding
 from jax_offload._core.types import AnyMesh, Leaf
 from jax_offload._memory.placement import TINY
 from jax_offload._state.formats import GROUP, Slot, Storage
@@ -88,7 +88,7 @@ def host_params_among(
             continue
         params_on_host.add(path)
         own = shown_sharding(param)
-        if own and given and own.shard_shape(param.shape) != given.shard_shape(param.shape):
+        if own and given and not is_split_alike(own, given, param.ndim):
             raise ValueError(
                 f"{path} is in host memory, where it cannot be gathered, so its state must be "
                 f"split as it is, by {own.spec} and not by {given.spec}. Split both alike."

@@ -12,7 +12,7 @@ from jax_offload._core.dataflow import Dataflow, Node, Value, multiplies, upstre
 from jax_offload._core.types import Arrays
 from jax_offload._core.warnings import warn
 from jax_offload._memory.transfer import filled
-from jax_offload._streamed import nested
+from jax_offload._streamed import nested, shard_maps
 from jax_offload._streamed.demand import Demand
 from jax_offload._streamed.findings import Findings, described
 from jax_offload._streamed.fuse import fuse
@@ -33,6 +33,7 @@ class Rewriter:
     # For an update alone: its host weights are stacks, and "cpu" mode is left to its threads.
     is_update: bool = False
     findings: Findings = dataclasses.field(default_factory=Findings)
+    saves_stacks: bool = False  # whether any forward scan does, for a backward one
 
     @jax.numpy_dtype_promotion("standard")
     def evaluate(
@@ -44,6 +45,7 @@ class Rewriter:
             return Dataflow(jax.make_jaxpr(lambda *xs: function(list(xs)))(*like))
 
         inlined = graph(lambda xs: inline(jaxpr, xs, [False] * len(xs)), jaxpr.in_avals)
+        shard_maps.join_neighbours(inlined)
         flow = graph(lambda xs: split(inlined, xs, keeps_threads=self.is_update), jaxpr.in_avals)
         on_host = [
             x
@@ -56,6 +58,7 @@ class Rewriter:
         stacks = Stacks.of(flow, flow.live_nodes(), on_host)
         if self.is_update:
             stacks.weights = {x: (0, x.aval.shape[0]) for x in named}
+        self.saves_stacks |= bool(stacks.activations)
         if not self._parks(jaxpr):
             stacks.activations.clear()
         demand = Demand(Plan(flow, stacks, on_host), recompute=self.recompute)

@@ -15,6 +15,7 @@ from jax_offload._core.compat import manual_axes_of, scan_sections
 from jax_offload._core.dataflow import Dataflow, Environment, Node, Value
 from jax_offload._core.jaxprs import in_context_of
 from jax_offload._core.operations import Operation, record
+from jax_offload._core.sharding import split_axes
 from jax_offload._core.types import Arrays, Aval
 
 
@@ -134,6 +135,29 @@ class _OnEachShard(Operation):
     def fold(self, result: int, total: jax.Array, part: jax.Array) -> jax.Array:
         assert self.inner is not None
         return self.inner.fold(result, total, part)
+
+
+def join_neighbours(flow: Dataflow) -> None:
+    """Has a value that leaves one opened shard_map and enters another stay in its inner form.
+
+    So a backward scan takes the very stacks that a forward one saved, which can then be parked.
+    """
+
+    def change_of(node: Node | None) -> _OnEachShard | None:
+        operation = node and node.operation
+        return operation if isinstance(operation, _OnEachShard) and not operation.inner else None
+
+    for node in flow.nodes:
+        if not (second := change_of(node)):
+            continue
+        source = node.inputs[0].source
+        if not source or not (first := change_of(source)):
+            continue
+        (inner,), (outer,) = first.operands, first.results
+        loses_nothing = set(split_axes(inner.spec)) == set(split_axes(outer.spec))
+        is_reverse = ([outer], [inner]) == (second.operands, second.results)
+        if loses_nothing and is_reverse and source.inputs[0].aval == node.outputs[0].aval:
+            flow.replace(node.outputs[0], source.inputs[0])
 
 
 def opened(eqn: JaxprEqn, body: Dataflow, operands: Arrays) -> Arrays:

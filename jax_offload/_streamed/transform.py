@@ -26,6 +26,10 @@ _NO_LAYERS = (
     "It found no scan over stacked weights, and no update that can start before the last matrix "
     "product. Wrap the whole step, with both the gradient and the update."
 )
+_NO_ACTIVATIONS = (
+    "activations='host' parks nothing in this step, since it has no scan that saves stacks for a "
+    "backward one. For unrolled layers, wrap each in jax_offload.remat."
+)
 
 
 def streamed(
@@ -118,6 +122,8 @@ def _run(rewriter: Rewriter, traced: Traced, arguments: Arrays) -> Arrays:
         trains or not any(eqn.primitive.name == "scan" for eqn in equations)
     ):
         warn(f"jax_offload.streamed could move nothing. {' '.join(findings.advice) or _NO_LAYERS}")
+    elif rewriter.parks and trains and not rewriter.saves_stacks:
+        warn(_NO_ACTIVATIONS)
     if not (findings.moved or findings.held or any(on_host)):
         return jaxpr_as_fun(traced.jaxpr)(*arguments)
     return findings.attach(jaxpr_as_fun(jaxpr)(*arguments))

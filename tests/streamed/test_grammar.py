@@ -47,7 +47,7 @@ def check(step, **options):
     a, b, momentum = 0.3 * rng.standard_normal((3, N, N, N), np.float32)
     arguments = (a, b), momentum, rng.standard_normal((N, N), np.float32)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*could move nothing")
+        warnings.filterwarnings("ignore", ".*(could move|parks) nothing")
         actual = jax.jit(jo.streamed(step, **options))(*arguments)
     expected = jax.jit(step)(*arguments)
     # Some chains give zeros, of which the two orders of a sum leave different errors.

@@ -27,7 +27,8 @@ def test_it_trains_as_the_plain_step_does_with_optax(name):
     params = model.init()
     expected, _, losses = train(step_of(model.loss, theirs), params, theirs.init(params))
     params = with_host_layers(params) if model.can_be_on_host else params
-    step = jo.streamed(step_of(model.loss, ours), activations="host")
+    activations = "host" if model.can_be_on_host else "device"
+    step = jo.streamed(step_of(model.loss, ours), activations=activations)
     actual = train(step, params, ours.init(params))
     assert_same_run(actual[::2], (expected, losses), 1e-2 if "cast" in name else 1e-5)
 
