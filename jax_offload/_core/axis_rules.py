@@ -145,7 +145,7 @@ _ELEMENTWISE = """
     erf_inv exp exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max min
     mul name ne neg nextafter not or pow real reduce_precision rem reshard round rsqrt select_n
     shift_left shift_right_arithmetic shift_right_logical sign sin sqrt square stop_gradient sub
-    tanh xor jax_offload_shard_like
+    tanh xor jax_offload_shard_like jax_offload_split_forward
 """
 # Of a shard_map. Inside a vmap they may have positional axes too.
 _COLLECTIVES = "pmax pmin psum psum_invariant pvary"

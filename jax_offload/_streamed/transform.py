@@ -16,6 +16,7 @@ from jax_offload._core.program_cache import in_one_program
 from jax_offload._core.types import Arrays, PyTree
 from jax_offload._core.warnings import warn
 from jax_offload._fused.primitive import step_p
+from jax_offload._memory.transfer import copy_start_p
 from jax_offload._streamed.arguments import Traced, refusing_changes, trace, with_nnx_updates
 from jax_offload._streamed.rewrite import Rewriter
 
@@ -117,12 +118,13 @@ def _run(rewriter: Rewriter, traced: Traced, arguments: Arrays) -> Arrays:
     jaxpr = jax.make_jaxpr(lambda *xs: rewriter.evaluate(traced.jaxpr, xs, names))(*arguments)
     findings = rewriter.findings
     trains = has_state or any(map(is_transposed, equations))
+    parks_already = any(eqn.primitive is copy_start_p for eqn in equations)
     # With only a CPU, a function that evaluates host weights has ordinary ones.
     if not findings.moved and (
         trains or not any(eqn.primitive.name == "scan" for eqn in equations)
     ):
         warn(f"jax_offload.streamed could move nothing. {' '.join(findings.advice) or _NO_LAYERS}")
-    elif rewriter.parks and trains and not rewriter.saves_stacks:
+    elif rewriter.parks and trains and not (rewriter.saves_stacks or parks_already):
         warn(_NO_ACTIVATIONS)
     if not (findings.moved or findings.held or any(on_host)):
         return jaxpr_as_fun(traced.jaxpr)(*arguments)

@@ -64,8 +64,10 @@ def test_small_steps_add_up_with_any_remainder(remainder):
 
 def test_a_later_link_that_changes_a_masters_updates_warns():
     tx = optax.chain(jo.offloaded(optax.sgd(0.01), master=True), optax.scale(0.25))
-    with pytest.warns(jo.OffloadWarning, match="last"):
-        jax.block_until_ready(train(tx, *problem(jnp.bfloat16, 6)))
+    (params, grads), state = problem(jnp.bfloat16, 6), None
+    with pytest.warns(jo.OffloadWarning, match="keep jax_offload last"):
+        for _ in range(2):  # a GPU's warning comes in a later call
+            params, state, _ = jax.block_until_ready(train(tx, params, grads, state))
 
 
 def test_half_precision_with_no_word_on_a_master_warns():
@@ -265,7 +267,7 @@ def on_four_devices(*kinds):
 @pytest.mark.parametrize("kinds", [("Explicit",) * 2, ("Auto", "Explicit"), ("Auto",) * 2], ids=str)
 def test_a_split_state_comes_out_of_a_step_as_it_went_in(kinds):
     mesh, inner = on_four_devices(*kinds), optax.adafactor(0.1, 16, momentum=0.9)
-    params = random_tree(0, dict(w=(64, 32), b=(8, 4)))
+    params = jax.device_get(random_tree(0, dict(w=(64, 32), b=(8, 4))))
     expected = jo.apply_gradients(inner, params, inner.init(params), params)[0]
     tx = jo.offloaded(inner, sharding=jax.NamedSharding(mesh, jax.P("x", "y")))
     params = jax.device_put(params, jax.NamedSharding(mesh, jax.P()))
@@ -279,7 +281,7 @@ def test_a_split_state_comes_out_of_a_step_as_it_went_in(kinds):
 
 def test_a_split_state_with_parameters_that_are_unlike_the_gradients():
     mesh, inner = on_four_devices("Explicit", "Explicit"), optax.lookahead(ADAM, 1, 0.5)
-    grads = random_tree(0, dict(w=(64, 32)))
+    grads = jax.device_get(random_tree(0, dict(w=(64, 32))))
     params = optax.LookaheadParams(grads, grads)
     expected = inner.update(grads, inner.init(params), params)[0]
     tx = jo.offloaded(inner, sharding=jax.NamedSharding(mesh, jax.P("x")))
@@ -298,14 +300,15 @@ def test_a_split_that_the_transformation_cannot_take_is_named():
 
 def test_a_master_inside_a_shard_map():
     mesh, tx = on_four_devices("Auto", "Auto"), jo.offloaded(ADAM, master=True)
-    params = random_tree(0, dict(w=(64, 64)), jnp.bfloat16)
+    params = jax.device_get(random_tree(0, dict(w=(64, 64)), jnp.bfloat16))
 
     def step(params):
         params, state = jo.apply_gradients(tx, params, tx.init(params), params)
         return params, state.checks
 
     mapped = jax.shard_map(step, mesh=mesh, in_specs=jax.P("x"), out_specs=(jax.P("x"), jax.P()))
-    assert_same_bits(jax.jit(mapped)(jax.device_get(params)), jax.jit(step)(params))
+    with jax.default_device(mesh.devices.flat[0]):
+        assert_same_bits(jax.jit(mapped)(params), jax.jit(step)(params))
 
 
 def test_in_flax_and_equinox():

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from helpers import ON_GPU, assert_close, on_host, snapshot
+from helpers import assert_close, on_host, snapshot
 
 import jax_offload as jo
 
@@ -89,7 +89,9 @@ def with_host_layers(params, place=on_host):
 
 def train(step, params, state, tokens=None):
     """The last parameters and state, and what else each step gave."""
-    step, rest = jax.jit(step, donate_argnums=(0, 1) if ON_GPU else ()), []
+    # The CPU backend aborts if an array in pinned memory is donated, also beside a GPU.
+    on_gpu = next(iter(jax.tree.leaves(params)[0].devices())).platform == "gpu"
+    step, rest = jax.jit(step, donate_argnums=(0, 1) if on_gpu else ()), []
     params = jax.tree.map(
         lambda x: x if x.sharding.memory_kind == "pinned_host" else x.copy(), params
     )

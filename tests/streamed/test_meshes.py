@@ -84,6 +84,15 @@ def test_a_loop_over_steps_keeps_the_weights_replicated_beside_a_split_state(off
     assert new.sharding.is_fully_replicated
 
 
+def test_offloaded_on_host_weights_that_auto_axes_split():
+    split = jax.NamedSharding(cpu_mesh((4, 1), "Auto", "Auto"), P(None, "x"))
+    tx = jo.offloaded(ADAM, sharding=split)
+    w = jax.device_put(WEIGHTS, split.with_memory_kind("pinned_host"))
+    assert_close(
+        train(jo.streamed(step_of(loss, tx)), w, tx.init(w), BATCHES)[::2], by_optax(), 1e-4
+    )
+
+
 @pytest.mark.parametrize("in_a_shard_map", [False, True])
 def test_a_clip_whose_layers_are_on_different_devices(in_a_shard_map):
     mesh, tx = cpu_mesh((2, 2), "Explicit", "Explicit"), jo.clip_by_layer(1.0, layer_axes=0)
