@@ -7,7 +7,8 @@ on such an array on every device alike, so only our own calls and collectives ne
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Hashable, Iterator
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import TypeVar
 
 import jax
@@ -40,13 +41,18 @@ def per_device(function: Callable[..., T]) -> Callable[..., T]:
 Axes = tuple[Hashable, ...]
 
 
-def varying_in_order(x: jax.Array) -> Axes:
-    """The axes of the user's shard_map along which `x` differs."""
-    return tuple(k for k in jax.sharding.get_abstract_mesh().axis_names if k in varying_axes(x))
+def in_mesh_order(axes: Collection[Hashable]) -> Axes:
+    return tuple(axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in axes)
 
 
 def sum_over(x: jax.Array, axes: Axes) -> jax.Array:
     return per_device(lambda x: jax.lax.psum(x, axes))(x) if axes else x
+
+
+def total(arrays: Iterable[jax.Array]) -> jax.Array:
+    """Of all their elements, on every device of the user's shard_map."""
+    sums = (sum_over(jnp.sum(x, dtype=x.dtype), in_mesh_order(varying_axes(x))) for x in arrays)
+    return functools.reduce(jnp.add, sums)
 
 
 def combine_norms(norms: jax.Array, axes: Axes = ()) -> jax.Array:

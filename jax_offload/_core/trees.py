@@ -51,6 +51,11 @@ def named_leaves(name: str, tree: PyTree) -> tuple[list[str], list[Leaf], TreeDe
     return paths, *jax.tree.flatten(tree)
 
 
+def by_path(params: PyTree) -> dict[str, Leaf]:
+    """The leaves of a tree like the parameters."""
+    return dict(zip(*named_leaves("params", params)[:2], strict=True))
+
+
 def structure_of(tree: PyTree) -> TreeDef:
     """Untyped, since type checkers cannot read jaxlib's stub of PyTreeDef."""
     return jax.tree.structure(tree)

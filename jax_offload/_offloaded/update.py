@@ -12,7 +12,7 @@ import optax
 from jax_offload._core import trees
 from jax_offload._core.compat import DEVICE, is_on_host, shard_like, shielded
 from jax_offload._core.dataflow import Dataflow, Node
-from jax_offload._core.per_device import sum_over, varying_in_order
+from jax_offload._core.per_device import total
 from jax_offload._core.program_cache import in_one_program
 from jax_offload._core.sharding import constrained, given_shardings, has_hidden_axes, split_like
 from jax_offload._core.types import Arrays, Leaf, PyTree
@@ -80,7 +80,7 @@ def update(
         state, new_updates = _in_tasks(config, plain, positions, large_grads, bits)
         if config.sharding is None:
             return state, new_updates
-        likes = _by_path(grads) | _by_path(params)
+        likes = trees.by_path(grads) | trees.by_path(params)
         paths, leaves, structure = trees.named_leaves("params", new_updates)
         return state, structure.unflatten(map(_brought_back, paths, leaves, map(likes.get, paths)))
 
@@ -88,10 +88,6 @@ def update(
     if trees.structure_of(new_updates) == trees.structure_of(grads):  # in NNX's boxes again
         new_updates = trees.structure_of(updates).unflatten(jax.tree.leaves(new_updates))
     return new_updates, state
-
-
-def _by_path(tree: PyTree) -> dict[str, Leaf]:
-    return dict(zip(*trees.named_leaves("params", tree)[:2], strict=True))
 
 
 def _require_bits(name: str, bits: Leaf, label: str) -> None:
@@ -136,10 +132,10 @@ class _Update:
 
     def _split(self, tree: PyTree) -> PyTree:
         """As the state is, which may be further than the parameters are."""
-        paths, leaves, structure = trees.named_leaves("", tree)
-        grad_paths, grads, _ = trees.named_leaves("", self.grads)
         if not any(given := given_shardings(self.config.sharding, self.grads)):
             return tree
+        paths, leaves, structure = trees.named_leaves("", tree)
+        grad_paths, grads, _ = trees.named_leaves("", self.grads)
 
         def split(path: str, x: Leaf) -> Leaf:
             i = mirrored(path, getattr(x, "shape", ()), grad_paths, grads)
@@ -202,7 +198,7 @@ class _Update:
         )
 
     def _remainders(self) -> dict[str, jax.Array]:
-        return _by_path(next(iter(self.state.arrays.values()), None))
+        return trees.by_path(next(iter(self.state.arrays.values()), None))
 
     def _masters(self, params: optax.Params) -> optax.Params:
         label, remainders = self.config.offload.remainder, self._remainders()
@@ -259,8 +255,8 @@ def _checked(
     state: OffloadedState, params: optax.Params, updates: optax.Updates
 ) -> dict[str, jax.Array]:
     """A later link that changes the updates would round small ones away."""
-    weights = _by_path(params)
-    steps = {path: x for path, x in _by_path(updates).items() if is_half(weights[path])}
+    weights = trees.by_path(params)
+    steps = {path: x for path, x in trees.by_path(updates).items() if is_half(weights[path])}
     if not steps:
         return state.checks
     old = _checksum([weights[path] for path in steps])
@@ -269,8 +265,7 @@ def _checked(
 
 
 def _checksum(arrays: Arrays) -> jax.Array:
-    sums = (jnp.sum(x.view(jnp.uint16), dtype=jnp.uint32) for x in arrays)
-    return functools.reduce(jnp.add, (sum_over(x, varying_in_order(x)) for x in sums))
+    return total(x.view(jnp.uint16).astype(jnp.uint32) for x in arrays)
 
 
 def _brought_back(path: str, x: jax.Array, like: jax.Array | None) -> jax.Array:

@@ -1,6 +1,5 @@
 """A clip in which no part of the gradient waits for another. docs/streamed.md defines it."""
 
-import functools
 import numbers
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,8 +9,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jax_offload._core import checks, trees
-from jax_offload._core.per_device import sum_over, varying_in_order
+from jax_offload._core import checks, per_device, trees
+from jax_offload._core.compat import varying_axes
+from jax_offload._core.per_device import in_mesh_order, sum_over
 from jax_offload._core.sharding import split_like
 from jax_offload._core.types import Arrays, Leaf, PyTree
 
@@ -42,7 +42,7 @@ class _Norms(NamedTuple):
         """Devices with different shares have different layers. Others have shards of the same."""
         others = tuple(k for k in range(grad.ndim) if k != axis)
         grad = grad.astype(jnp.float32)
-        shards = tuple(x for x in varying_in_order(grad) if x not in varying_in_order(share))
+        shards = in_mesh_order(varying_axes(grad) - varying_axes(share))
         squares, shrunk = (
             split_like(sum_over(jnp.sum(jnp.square(x), others), shards), share)
             for x in (grad, grad * _SHRINK)
@@ -73,18 +73,14 @@ def _parts(leaf: Leaf, axis: int | None) -> tuple[int, ...]:
     return () if axis is None else (jnp.shape(leaf)[axis],)
 
 
-def _total(arrays: Arrays) -> jax.Array:
-    return functools.reduce(jnp.add, (sum_over(jnp.sum(x), varying_in_order(x)) for x in arrays))
-
-
 def _largest(arrays: Arrays) -> jax.Array:
     local = jnp.max(jnp.stack([jnp.max(x, initial=0) for x in arrays]))
-    return jax.lax.pmax(local, axes) if (axes := varying_in_order(local)) else local
+    return jax.lax.pmax(local, axes) if (axes := in_mesh_order(varying_axes(local))) else local
 
 
 def _normalised(shares: Arrays) -> Arrays:
     shares = [jnp.maximum(x, _LEAST_SHARE) for x in shares]
-    total = _total(shares) if shares else 1
+    total = per_device.total(shares) if shares else 1
     return [x / total for x in shares]
 
 
@@ -104,7 +100,7 @@ def _next_shares(shares: Arrays, norms: list[_Norms], skips: jax.Array) -> Array
     values = [jnp.where(any_huge & ~x.is_huge, x.value * _SHRINK, x.value) for x in norms]
     largest = _largest(values)
     squares = [jnp.square(x / largest) for x in values]
-    total = _total(squares)  # not a number if all are zero, or any is not finite
+    total = per_device.total(squares)  # not a number if all are zero, or any is not finite
     moved = _normalised(
         [_MEMORY * w + (1 - _MEMORY) * s / total for w, s in zip(shares, squares, strict=True)]
     )

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import optax
 from jax_offload._core import checks, sharding, trees
 from jax_offload._core.abi import Flag
 from jax_offload._core.compat import CONFIG, varying_axes
+from jax_offload._core.per_device import in_mesh_order
 from jax_offload._core.trees import unboxed
 from jax_offload._core.types import Leaf, PyTree, TreeDef
 from jax_offload._core.warnings import warn
@@ -98,13 +99,13 @@ def update(
                 flags=(decay_flag if decays[i] else Flag.NONE)
                 | (Flag.COMPACT if compact else Flag.NONE),
                 update_dtype=dtype,
-                split=sharding.split_axes(layout.spec) or _in_mesh_order(varying_axes(likes[i])),
+                split=sharding.split_axes(layout.spec) or in_mesh_order(varying_axes(likes[i])),
                 draws_noise=rounds or compact or config.rule.draws_noise,
                 rule=assigned[i][0],
                 matrix=assigned[i][1],
             )
         )
-    varying = _in_mesh_order({axis for leaf in leaves for axis in leaf.split})
+    varying = in_mesh_order({axis for leaf in leaves for axis in leaf.split})
     spec = StepSpec(
         tuple(RuleSpec(x.rule.struct.name, x.rule.passes) for x in config.of_each_rule),
         tuple(leaves),
@@ -157,10 +158,6 @@ def _as_array(leaf: Leaf) -> Leaf:
     """Leaves what is no array as it is, for the check of dtypes to name."""
     is_float = isinstance(leaf, float) or getattr(getattr(leaf, "dtype", None), "kind", "") == "f"
     return jnp.asarray(leaf) if is_float else leaf
-
-
-def _in_mesh_order(axes: Collection[Hashable]) -> tuple[Hashable, ...]:
-    return tuple(axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in axes)
 
 
 def _update_dtype(grad: jax.Array, weight: jax.Array | None, bare: bool) -> np.dtype:

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from jax_offload._core.sharding import addressable_bytes
-from jax_offload._core.trees import named_leaves, structure_of, unboxed
+from jax_offload._core.trees import by_path, structure_of, unboxed
 from jax_offload._core.types import Leaf, PyTree
 from jax_offload._core.warnings import warn
 from jax_offload._memory import capacity
@@ -112,7 +112,7 @@ class _Conversion:
         self.steps = {path: x.progress.count for x in self.sources for path in x.leaves}
         # Optimizers without moments have only their counters to carry over, in order.
         self.momentless = [source for source in self.sources if not source.leaves]
-        self.params = dict(zip(*named_leaves("params", params)[:2], strict=True))
+        self.params = by_path(params)
         masters = [_by_parameter(x.arrays, are_bits=True) for x in find_offloaded(state)]
         self.remainders = {
             path: _named(arrays, "remainder")

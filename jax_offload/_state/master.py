@@ -83,7 +83,7 @@ def master_params(state: optax.OptState, params: optax.Params) -> optax.Params:
         for ours in holders
         for name, tree in ours.arrays.items()
         if name.startswith("remainder_")
-        for path, bits in zip(*trees.named_leaves("params", tree)[:2], strict=True)
+        for path, bits in trees.by_path(tree).items()
     }
     paths, leaves, structure = trees.named_leaves("params", params)
     shapes = dict(zip(paths, map(jnp.shape, leaves), strict=True))

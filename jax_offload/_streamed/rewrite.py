@@ -66,7 +66,8 @@ class Rewriter:
         for new, old in homes.old.items():
             named |= {new: named[old]} if old in named else {}
         _require_streamed(demand, named)
-        _warn_if_left_on_the_device(demand, homes, named)
+        if named:
+            _warn_if_left_on_the_device(demand, homes, named)
         review(demand, homes, self.findings)
 
         def whole(node: Node, operands: Arrays) -> Arrays:
