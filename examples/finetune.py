@@ -27,6 +27,7 @@ from finetuning.text import Batches, read_text
 from finetuning.tokenizer import Template, Tokenizer
 from finetuning.training import (
     CLIP,
+    OPTIONS,
     adamw_settings,
     held_out_loss,
     make_optimizer,
@@ -147,7 +148,7 @@ def finetune(args: argparse.Namespace) -> None:
     size = sum(x.size for x in jax.tree.leaves(run.params))
     print(f"{size:,} parameters on {jax.devices()[0].device_kind}, {len(batches.tokens):,} tokens")
     print(f"loaded in {time.perf_counter() - start:.1f} s")
-    loss = jax.jit(fetching(model.loss, run.params))
+    loss = jax.jit(fetching(model.loss, run.params), compiler_options=OPTIONS)
 
     def evaluate() -> None:
         held_out = held_out_loss(loss, run.params, batches)

@@ -26,6 +26,7 @@ CLIP, LAST_RATE = 1.0, 0.1
 OPTIONS = {
     # Otherwise a GPU sums the embedding's gradient in any order, and picks kernels by timing them.
     "xla_gpu_deterministic_ops": True,
+    "xla_gpu_enable_triton_gemm": False,  # XLA's own products need that timing; cuBLAS's do not
     "xla_disable_hlo_passes": "rematerialization",  # see the limits in docs/layers.md
 }
 
