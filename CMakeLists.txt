@@ -86,6 +86,8 @@ target_compile_options(_native PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-O3;-Wall;-ffp-contract=off;-fno-math-errno;-fno-trapping-math;-fopenmp-simd>"
   # As calls to memcpy, a tile's loops would be split into narrow moves that stall wide loads.
   "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-tree-loop-distribute-patterns>"
+  # Unrolled 16 times, the loops of a tile with int8 codes are up to a fifth slower on AVX2.
+  "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:--param=max-completely-peel-times=8>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-O3;--fmad=false;--threads=0>")
 
 # All that talks to CUDA's runtime, but the kernels.

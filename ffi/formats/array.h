@@ -70,11 +70,28 @@ JO_HOST_DEVICE void store(Array array, const Place& at, const Tile<N>& tile) {
   });
 }
 
+// One of the two neighbours of each number, with the odds that make it the mean.
+template <class Half, int N>
+JO_HOST_DEVICE Lanes<uint32_t, N> stochastic(const Tile<N>& x, Noise noise) {
+  Tile<N> uniforms;
+  Lanes<uint32_t, N> bits;
+  in_stages<N>(
+      [&](int i) JO_INLINED { uniforms[i] = noise.uniform(i); },
+      [&](int i) JO_INLINED { bits[i] = Half::nearest(x[i]); },
+      [&](int i) JO_INLINED {
+        const float near = Half::widen(bits[i]);
+        const uint32_t far = fabsf(near) < fabsf(x[i]) ? bits[i] + 1 : bits[i] - 1;
+        // Where x is exact or not finite, the comparison is false.
+        bits[i] = uniforms[i] * fabsf(Half::widen(far) - near) < fabsf(x[i] - near) ? far : bits[i];
+      });
+  return bits;
+}
+
 template <int N>
 JO_HOST_DEVICE void store_stochastic_bfloat16(char* data, const Place& at, const Tile<N>& tile,
                                               Noise noise) {
-  write_lanes<uint16_t, N>(
-      data, at, [&](int i) JO_INLINED { return stochastic<Bfloat16>(tile[i], noise.uniform(i)); });
+  const auto bits = stochastic<Bfloat16>(tile, noise);
+  write_lanes<uint16_t, N>(data, at, [&](int i) JO_INLINED { return bits[i]; });
 }
 
 // An array of optimizer state, which may be in a compact format.
@@ -103,12 +120,11 @@ JO_HOST_DEVICE void load(const StateArray& array, const Place& at, Tile<N>& tile
   }
 }
 
-// In several short loops, of which a host has more turns under way at once than of a long one.
 template <class Codes, int N>
 JO_HOST_DEVICE void store(const StateArray& array, const Place& at, const Tile<N>& tile,
                           Noise noise) {
   Tile<N / kLanes<N>> scales;
-  Tile<N> ratios, roots, uniforms;
+  Tile<N> ratios, uniforms;
   JO_UNROLL
   for (int first = 0; first < N; first += kGroup) {
     // One overflow must not make the whole group infinite for good.
@@ -124,12 +140,7 @@ JO_HOST_DEVICE void store(const StateArray& array, const Place& at, const Tile<N
       ratios[i] = companded::lesser(fabsf(tile[i]) * per_scale, 2.0f);  // and so finite
     }
   }
-  JO_EACH_LANE
-  for (int i = 0; i < N; ++i) roots[i] = companded::rough_root<Codes::kSquarings>(ratios[i]);
-  Lanes<int32_t, N> codes;
-  JO_EACH_LANE
-  for (int i = 0; i < N; ++i)
-    codes[i] = Codes::code_of(tile[i], companded::round<Codes>(ratios[i], roots[i], uniforms[i]));
+  const auto codes = companded::round<Codes>(tile, ratios, uniforms);
   write_lanes<typename Codes::Stored, N>(array.values.data, at,
                                          [&](int i) JO_INLINED { return codes[i]; });
 #ifdef __CUDA_ARCH__

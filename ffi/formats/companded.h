@@ -7,7 +7,7 @@
 
 #include <cmath>
 
-#include "core/portable.h"
+#include "formats/lanes.h"
 
 namespace jo {
 
@@ -15,14 +15,15 @@ namespace companded {
 
 JO_HOST_DEVICE float fourth_power(float x) { return (x * x) * (x * x); }
 
-// One instruction each. If `a` is NaN they give `b`.
+// Of two magnitudes, in one instruction. If `a` is NaN it gives `b`.
+JO_HOST_DEVICE float lesser(float a, float b) {
 #ifdef __CUDA_ARCH__
-JO_HOST_DEVICE float lesser(float a, float b) { return fminf(a, b); }
-JO_HOST_DEVICE float greater(float a, float b) { return fmaxf(a, b); }
+  return fminf(a, b);
 #else
-JO_HOST_DEVICE float lesser(float a, float b) { return a < b ? a : b; }
-JO_HOST_DEVICE float greater(float a, float b) { return a > b ? a : b; }
+  // For floats, GCC would compare and then blend.
+  return bit_cast<float>(at_most(bit_cast<uint32_t>(a), bit_cast<uint32_t>(b)));
 #endif
+}
 
 // The square root, taken `Times` times, to a part in a thousand. It differs between processors.
 template <int Times>
@@ -35,8 +36,10 @@ JO_HOST_DEVICE float rough_root(float x) {
   // A host's square roots are slow. So: a guess from the bits, and one step of Halley's method.
   constexpr int32_t kOne = 0x3F7A0000;  // a little below 1, which centres the guess's error
   constexpr float kDegree = 1 << Times, kRatio = (kDegree + 1) / (kDegree - 1);
-  x = greater(x, 0x1p-70f);  // which is below every level but zero
-  const float guess = bit_cast<float>((bit_cast<int32_t>(x) >> Times) + (kOne - (kOne >> Times)));
+  // 2^-70 is below every level but zero.
+  const int32_t bits = at_least(bit_cast<int32_t>(x), bit_cast<int32_t>(0x1p-70f));
+  const float guess = bit_cast<float>((bits >> Times) + (kOne - (kOne >> Times)));
+  x = bit_cast<float>(bits);
   float power = guess;
   JO_UNROLL
   for (int k = 0; k < Times; ++k) power *= power;
@@ -52,18 +55,30 @@ JO_HOST_DEVICE float nearest_inner_code(float root) {
   const float share = __saturatef(fmaf(root, Top / (Top - 2.0f), -1 / (Top - 2.0f)));
   return fmaf(share, Top - 2, 0x1p23f + 1) - 0x1p23f;
 #else
-  return (lesser(greater(root * Top, 1.0f), Top - 1) + 0x1p23f) - 0x1p23f;
+  return static_cast<float>(clamp(static_cast<int32_t>(root * Top + 0.5f), 1, Top - 1));
 #endif
 }
 
-// Picks one of the two codes whose levels enclose `ratio`. An error in its `root` of under half a
-// code does not change the result.
-template <class Codes>
-JO_HOST_DEVICE int32_t round(float ratio, float root, float uniform) {
-  const float near = nearest_inner_code<Codes::kTop>(root), level = Codes::magnitude(near);
-  const float next = near + copysignf(1.0f, ratio - level), other = Codes::magnitude(next);
-  const bool goes_up = uniform * fabsf(other - level) < ratio - lesser(level, other);
-  return static_cast<int32_t>(lesser(near, next)) + goes_up;
+// Turns each number into one of the two codes whose levels enclose its ratio. An error in that
+// ratio's root of under half a code does not change the result.
+template <class Codes, int N>
+JO_HOST_DEVICE Lanes<int32_t, N> round(const Tile<N>& numbers, const Tile<N>& ratios,
+                                       const Tile<N>& uniforms) {
+  Tile<N> near, level, next, other;
+  Lanes<int32_t, N> codes;
+  JO_EACH_LANE
+  for (int i = 0; i < N; ++i) near[i] = rough_root<Codes::kSquarings>(ratios[i]);
+  in_stages<N>([&](int i) JO_INLINED { near[i] = nearest_inner_code<Codes::kTop>(near[i]); },
+               [&](int i) JO_INLINED { level[i] = Codes::magnitude(near[i]); },
+               [&](int i) JO_INLINED { next[i] = near[i] + copysignf(1.0f, ratios[i] - level[i]); },
+               [&](int i) JO_INLINED { other[i] = Codes::magnitude(next[i]); },
+               [&](int i) JO_INLINED {
+                 const bool goes_up = uniforms[i] * fabsf(other[i] - level[i]) <
+                                      ratios[i] - lesser(level[i], other[i]);
+                 codes[i] = static_cast<int32_t>(lesser(near[i], next[i])) + goes_up;
+               },
+               [&](int i) JO_INLINED { codes[i] = Codes::code_of(numbers[i], codes[i]); });
+  return codes;
 }
 
 }  // namespace companded

@@ -71,14 +71,4 @@ JO_HOST_DEVICE float round_to(float x) {
   return Half::widen(Half::nearest(x));
 }
 
-// One of the two neighbours of x, with the odds that make x the mean. `uniform` is in [0, 1).
-template <class Half>
-JO_HOST_DEVICE uint32_t stochastic(float x, float uniform) {
-  const uint32_t near = Half::nearest(x);
-  const float value = Half::widen(near);
-  const uint32_t far = fabsf(value) < fabsf(x) ? near + 1 : near - 1;
-  // Where x is exact or not finite, the comparison is false.
-  return uniform * fabsf(Half::widen(far) - value) < fabsf(x - value) ? far : near;
-}
-
 }  // namespace jo

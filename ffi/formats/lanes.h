@@ -20,6 +20,20 @@ struct alignas(sizeof(T) * N < 64 ? sizeof(T) * N : 64) Lanes {
 template <int N>
 using Tile = Lanes<float, N>;
 
+// Calls each stage for every lane. A host has more turns of a short loop under way at once than of
+// a long one, so it takes a loop for each stage. On the device that would only cost registers.
+template <int N, class Stage, class... Later>
+JO_HOST_DEVICE void in_stages(Stage stage, Later... later) {
+#ifdef __CUDA_ARCH__
+  JO_EACH_LANE
+  for (int i = 0; i < N; ++i) stage(i), (later(i), ...);
+#else
+  JO_EACH_LANE
+  for (int i = 0; i < N; ++i) stage(i);
+  if constexpr (sizeof...(later) > 0) in_stages<N>(later...);
+#endif
+}
+
 // Where a tile lies in its leaf.
 struct Place {
   int64_t element;       // in this device's shard

@@ -75,19 +75,16 @@ struct Weight {
       JO_EACH_LANE
       for (int i = 0; i < N; ++i) moved[i] = round_to<Half>(master[i]);
     } else {
-      const Noise noise = work.noise(kParam, at);
+      const auto bits = stochastic<Half>(master, work.noise(kParam, at));
       JO_EACH_LANE
-      for (int i = 0; i < N; ++i) {
-        moved[i] = Half::widen(stochastic<Half>(master[i], noise.uniform(i)));
-      }
+      for (int i = 0; i < N; ++i) moved[i] = Half::widen(bits[i]);
     }
-    JO_EACH_LANE
-    for (int i = 0; i < N; ++i) {
-      u[i] = round_to<Half>(moved[i] - param[i]);
-      moved[i] = round_to<Half>(param[i] + u[i]);
-      // A weight that overflowed keeps no remainder, which would spoil the one loaded in its place.
-      master[i] = fabsf(moved[i]) <= FLT_MAX ? master[i] - moved[i] : 0.0f;
-    }
+    in_stages<N>(
+        [&](int i) JO_INLINED { u[i] = round_to<Half>(moved[i] - param[i]); },
+        [&](int i) JO_INLINED { moved[i] = round_to<Half>(param[i] + u[i]); },
+        // A weight that overflowed keeps no remainder, which would spoil one loaded in its place.
+        [&](int i)
+            JO_INLINED { master[i] = fabsf(moved[i]) <= FLT_MAX ? master[i] - moved[i] : 0.0f; });
     partial.add_checksum(kOfOldParam, param);
     partial.add_checksum(kOfNewParam, moved);
     if (leaf.has(kRemainder)) store_remainder<Half>(work, at, moved);
