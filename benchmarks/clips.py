@@ -17,7 +17,9 @@ from training import OPTIONS
 
 import jax_offload as jo
 
-MODEL = transformer.Model(512, 10, 256, head_width=64, scanned=True, fused_attention=True)
+MODEL = transformer.Model(
+    512, 10, 256, head_width=64, scanned=True, fused_attention=True, one_hot=True
+)
 STEPS, ROWS, HELD_OUT_STEPS, SEEDS, MAX_NORM = 1526, 128, 32, (0, 1), 1.0
 SPIKE_EVERY, SPIKE_SIZE = 50, 100
 CLIPS = {

@@ -58,7 +58,7 @@ def compact_state(model: transformer.Model = MODEL, steps: int = clips.STEPS) ->
     batches, held_out = clips.text(model, steps)
     title = f"Held-out loss of {model.size / 1e6:.1f} M parameters in bfloat16"
     table = Table(title, "Optimizer", "Seed", *FORMATS)
-    for rule, seed in itertools.product(RULES, clips.SEEDS):
+    for seed, rule in itertools.product(clips.SEEDS, RULES):
         given = model.init(seed), np.random.default_rng(seed).permutation(batches), held_out
         exact, *others = (train(model, rule, form, *given) for form in FORMATS)
         table.row(rule, seed, f"{exact:.4f}", *(f"{x:.4f} ({x / exact - 1:+.2%})" for x in others))

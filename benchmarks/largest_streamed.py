@@ -17,10 +17,9 @@ LION_70B = Case(
     "Lion, clip_by_layer, attention on the host",
     8192,
     host_weights=tuple("qkvo"),
-    host_activations=True,
     model=LLAMA_3_70B,
     offload=NO_MASTER,
-    optimizer=functools.partial(jo.lion, 3e-6),
+    optimizer=functools.partial(jo.lion, 1e-6),
 )
 
 

@@ -19,6 +19,7 @@ SUITES = {
     "streamed_timeline": ("timeline", "an 80 GB GPU, 128 GiB of host memory and matplotlib"),
     "finetune_8b": ("finetune_runs", "a GPU of 24 GB, 96 GiB of host memory and 50 GB of disk"),
     "trainstream": ("peers", "an 80 GB GPU, PyTorch, trainstream and nvcc"),
+    "trainstream_on_host": ("peers", "an 80 GB GPU, PyTorch, trainstream and nvcc"),
     "clips": ("clips", "a GPU and 60 MB of installed Python source"),
     "pinned": ("step_alone", "a GPU and nvcc"),
     "cpu_mode": ("host", "a GPU and PyTorch"),
@@ -49,7 +50,13 @@ SUITES = {
     "formats": ("convergence", "matplotlib"),
 }
 # Of the card, for JAX. Tunix's models are chosen to fill 0.9, and autotuning needs room too.
-SHARES = {"streamed_32b": 0.96, "streamed_70b": 0.975, "trainstream": 0.4, "tunix_largest": 0.96}
+SHARES = dict.fromkeys(["streamed_32b", "streamed_70b", "tunix_largest"], 0.96)
+SHARES |= dict.fromkeys(["trainstream", "trainstream_on_host"], 0.4)
+# Tunix's jit takes no options. These are the ones in streamed.py.
+TUNIX_FLAGS = (
+    "--xla_disable_hlo_passes=rematerialization "
+    "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0"
+)
 
 
 def has_card() -> bool:
@@ -95,9 +102,8 @@ def main() -> None:
         share = SHARES.get(args.suites[0], 0.9)
         share = 12e9 / card_bytes() if args.suites == ["small_card"] else share
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(share))
-        if args.suites[0].startswith("tunix"):  # whose jit takes no options; see docs/tunix.md
-            flags = os.environ.get("XLA_FLAGS", "")
-            os.environ["XLA_FLAGS"] = f"{flags} --xla_disable_hlo_passes=rematerialization"
+        if args.suites[0].startswith("tunix"):
+            os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {TUNIX_FLAGS}"
         if not has_gpu:  # the CUDA plugin then only compiles
             os.environ.update(JAX_PLATFORMS="cpu", JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")
         against.choose_package()

@@ -31,6 +31,7 @@ class Model:
     scanned: bool = False
     host_weights: bool = False  # needs `parks` and `scanned`
     fused_attention: bool = False  # cuDNN's
+    one_hot: bool = False  # embeds by a product, whose gradient is summed in float32
 
     @property
     def size(self) -> int:
@@ -82,7 +83,12 @@ class Model:
 
     def logits(self, params: Params, tokens: jax.Array) -> jax.Array:
         embed = params["embed"].astype(self.compute_dtype)
-        block, x = self._block, embed[tokens]
+        block = self._block
+        x = (
+            jax.nn.one_hot(tokens, 256, dtype=embed.dtype) @ embed
+            if self.one_hot
+            else embed[tokens]
+        )
         if self.remat and not self.parks:
             block = jax.checkpoint(block, prevent_cse=not self.scanned)
         if self.scanned:
