@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 import jax_offload as jo
+from finetuning import attention
 
 # Tensors keep the checkpoint's names. Those of the layers are stacked, under "layers".
 Params = dict[str, Any]
@@ -52,7 +53,7 @@ class Model:
     context: int
     stop_tokens: tuple[int, ...]
     normed_heads: bool = False  # whether each query and key is normalised, as in Qwen3
-    fused_attention: bool = False  # cuDNN's, which never holds the scores
+    fused_attention: bool = False  # cuDNN's
     chunk_loss: bool = False
 
     def shapes(self) -> Params:
@@ -79,8 +80,8 @@ class Model:
     def flops(self, context: int) -> int:
         """To train on one token, without the recomputation."""
         layers = sum(x.size for x in self.abstract()["layers"].values())
-        attention = self.layers * context * self.heads * 2 * len(self.frequencies)
-        return 6 * (layers + attention + self.vocabulary * self.width)
+        attended = self.layers * context * self.heads * 2 * len(self.frequencies)
+        return 6 * (layers + attended + self.vocabulary * self.width)
 
     def _norm(self, x: jax.Array, gain: jax.Array) -> jax.Array:
         power = jnp.mean(jnp.square(x.astype(jnp.float32)), axis=-1, keepdims=True)
@@ -94,9 +95,7 @@ class Model:
     def _attend(self, q: Any, k: Any, v: Any, positions: jax.Array, examples: Any) -> jax.Array:
         same = None if examples is None else (examples[:, :, None] == examples[:, None])[:, None]
         if self.fused_attention and q.shape[1] == k.shape[1]:
-            return jax.nn.dot_product_attention(
-                q, k, v, mask=same, is_causal=True, implementation="cudnn"
-            )
+            return attention.fused(q, k, v, same)
         q = q.reshape(*q.shape[:2], self.kv_heads, -1, q.shape[-1])  # a group for each key's head
         scores = jnp.einsum("bthgd,bshd->bhgts", q, k, preferred_element_type=jnp.float32)
         seen = (positions[:, None] >= jnp.arange(k.shape[1])[None])[None, None, None]

@@ -146,7 +146,11 @@ def test_packed_rows_in_several_calls_have_the_mean_loss_of_their_answers_alone(
 
 
 @pytest.mark.gpu
-def test_cudnn_keeps_packed_examples_apart_as_plain_attention_does(tmp_path):
+@pytest.mark.parametrize("most_scores", [1, 4 * 64**2, 1 << 29])
+def test_cudnn_keeps_packed_examples_apart_as_plain_attention_does(
+    tmp_path, most_scores, monkeypatch
+):
+    monkeypatch.setattr("finetuning.attention.MOST_SCORES", most_scores)
     model, folder = llama.find(str(write_model(tmp_path, CONFIG | {"head_dim": 64})))
     params, rng = llama.read_weights(model, folder, jnp.bfloat16), np.random.default_rng(0)
     examples = np.sort(rng.integers(8, size=(2, 64)))
