@@ -74,9 +74,11 @@ def transport(
     params_on_host = spec.leaves[bucket[0]].layout.param_on_host
     cpu_share = 1.0 if offload.mode == "cpu" else float(offload.cpu_share)
     chunk_bytes = offload.chunk_bytes or _CHUNK_BYTES
-    # Compact state comes in pieces too small for zero-copy. But copies are queued before anyone
-    # knows whether a call will only accumulate, and the workers' copies would wait behind them.
-    ring = beside_matmuls or params_on_host or offload.moments != "float32"
+    # With compact state or Lion's one moment, zero-copy has too few bytes in flight. But copies are
+    # queued before anyone knows whether a call will only accumulate, and the workers' copies would
+    # wait behind them.
+    is_narrow = offload.moments != "float32" or spec.rule_of(bucket[0]).name == "lion"
+    ring = beside_matmuls or params_on_host or is_narrow
     ring &= operands.hyperparams.accumulate is None and not cpu_share
     return Transport(
         threads=offload.threads or 0,

@@ -100,7 +100,8 @@ def plain_seconds(work: Workload, method: Method, hardware: Hardware) -> Seconds
         state = sum(x.state for x in away)
         stolen += 4 * state / bandwidth  # into the ring, through the kernel, and out
         beside = state / hardware.both_ways
-        alone = state / hardware.zero_copy if offload.moments == "float32" else beside
+        is_zero_copy = offload.moments == "float32" and work.optimizer != "lion"
+        alone = state / hardware.zero_copy if is_zero_copy else beside
 
     plain = forward + _beside(backward + stolen, beside, 1 if model.stacked else model.layers)
     clipped = forward + backward + norm + alone
