@@ -159,9 +159,11 @@ def lower_gradient(model: Llama, tokens: int) -> jax.stages.Lowered:
     )
 
 
-def compile_all(lowered: dict[Any, Callable[[], jax.stages.Lowered]]) -> dict[Any, Any]:
+def compile_all(
+    lowered: dict[Any, Callable[[], jax.stages.Lowered]], options: dict[str, Any] = OPTIONS
+) -> dict[Any, Any]:
     with ThreadPoolExecutor() as pool:
-        futures = {key: pool.submit(lower().compile, OPTIONS) for key, lower in lowered.items()}
+        futures = {key: pool.submit(lower().compile, options) for key, lower in lowered.items()}
     return {key: future.result() for key, future in futures.items()}
 
 
@@ -262,12 +264,15 @@ CASES = [
 
 
 def streamed_8b(
-    cases: Sequence[Case] = CASES, after: Callable[..., None] = lambda *_: None
+    cases: Sequence[Case] = CASES,
+    after: Callable[..., None] = lambda *_: None,
+    options: dict[str, Any] = OPTIONS,
 ) -> None:
     model, counts = cases[0].model, sorted({case.tokens for case in cases})
     programs = compile_all(
         {n: functools.partial(lower_gradient, model, n) for n in counts}
-        | {x: x.lower for x in cases}
+        | {x: x.lower for x in cases},
+        options,
     )
     params = init(model)
     gradients = {n: gradient_seconds(programs[n], model, n, params) for n in counts}

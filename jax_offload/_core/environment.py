@@ -5,8 +5,8 @@ import re
 
 ONE_QUEUE = (
     "CUDA_DEVICE_MAX_CONNECTIONS=1 gives all streams one queue on the GPU, so the model's kernels "
-    "wait behind jax_offload's copies, and these are not hidden. Unset it before JAX starts; some "
-    "trainers and containers set it for you."
+    "wait behind jax_offload's copies, most of all in a step that is not streamed. Unset it before "
+    "JAX starts; some trainers and containers set it for you."
 )
 
 
