@@ -28,12 +28,16 @@ assert np.mean(losses[-5:]) < losses[0] - 1
 }
 
 
+def has_plot(notebook):
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    return any("image/png" in output.get("data", {}) for output in outputs)
+
+
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_plots_and_shows_what_it_says(path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)  # it would replace the kernel's inline plots
     notebook = nbformat.read(path, as_version=4)
-    assert not any(cell.get("outputs") for cell in notebook.cells), "commit it without outputs"
+    assert has_plot(notebook), "commit it with the outputs of a run on a GPU"
     notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS.get(path.stem, "")))
     nbclient.execute(notebook, cwd=str(FOLDER))
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert has_plot(notebook)
