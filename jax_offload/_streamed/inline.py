@@ -8,7 +8,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from jax_offload._core.axis_rules import has_rule
 from jax_offload._core.barriers import barrier, map_alike_p
-from jax_offload._core.compat import has_effects, scan_sections
+from jax_offload._core.compat import has_effects, scan_sections, varying_axes
 from jax_offload._core.dataflow import Dataflow, Environment, Node, Value, downstream, multiplies
 from jax_offload._core.extension import PREFIX
 from jax_offload._core.jaxprs import called_by, closed, equations_in, in_context_of, primitives_in
@@ -17,7 +17,7 @@ from jax_offload._core.trees import chosen, merged
 from jax_offload._core.types import Arrays
 from jax_offload._fused.primitive import step_p
 from jax_offload._memory.placement import TINY
-from jax_offload._streamed import shard_maps
+from jax_offload._streamed import shard_maps, skips
 from jax_offload._streamed.stacks import scanned_arguments
 
 # Each runs one jaxpr, and adds only rules for its derivatives.
@@ -68,7 +68,8 @@ def _evaluate(node: Node, operands: Arrays, computed: list[bool]) -> Arrays:
     if node.name == "scan":
         return _with_operands_forwarded(node, operands)
     if node.name == "cond" and _is_arithmetic(eqn):
-        return as_select(node, operands, computed)
+        can_skip = holds(eqn, step_p.name) and not varying_axes(operands[0])
+        return (_as_skips if can_skip else as_select)(node, operands, computed)
     if node.name == "remat2" and holds(eqn, "scan") and any(weights := _scanned(eqn, computed)):
         # The barrier keeps XLA from merging the recomputation with the forward pass.
         stacks, others = chosen(operands, weights)
@@ -134,6 +135,27 @@ def as_select(cond: Node, operands: Arrays, computed: Sequence[bool]) -> Arrays:
     with in_context_of(cond.eqn):
         branches = [inline(x, operands[1:], computed[1:]) for x in cond.eqn.params["branches"]]
         return [_select(operands[0], cases) for cases in zip(*branches, strict=True)]
+
+
+def _as_skips(cond: Node, operands: Arrays, computed: Sequence[bool]) -> Arrays:
+    """As `as_select`, but a state that only one branch updates needs no select."""
+    arguments, jaxprs = operands[1:], cond.eqn.params["branches"]
+    with in_context_of(cond.eqn):
+        index = jnp.clip(operands[0], 0, len(jaxprs) - 1)
+        flows = [
+            Dataflow(jax.make_jaxpr(lambda xs, x=x: inline(x, xs, computed[1:]))(arguments))
+            for x in jaxprs
+        ]
+        branches = [skips.skipping(flow, arguments, index != k) for k, flow in enumerate(flows)]
+
+        def result(values: Sequence[Value], cases: Sequence[jax.Array]) -> jax.Array:
+            kept = {k if k is None else id(arguments[k]) for k in map(skips.kept_argument, values)}
+            updated = [case for x, case in zip(values, cases, strict=True) if x.source]
+            is_one_state = len(kept) == len(updated) == 1 and None not in kept
+            return updated[0] if is_one_state else _select(index, cases)
+
+        values = zip(*(flow.results for flow in flows), strict=True)
+        return list(map(result, values, zip(*branches, strict=True)))
 
 
 def _select(index: jax.Array, cases: Sequence[jax.Array]) -> jax.Array:

@@ -1,0 +1,151 @@
+"""Our update inside a conditional, which `streamed` turns into a skip."""
+
+import contextlib
+import functools
+
+import h100
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import ON_GPU, assert_close, assert_same_bits, simulated
+from steps import Model, assert_same_run, batches, compiled, step_of, train, with_host_layers
+
+import jax_offload as jo
+
+MODEL, TOKENS = Model(), batches(6)
+TOKENS[:, 0] = [3, 0, 1, 2, 3, 3]  # which chooses the branch
+
+
+def idle(grads, state, params):
+    return optax.tree.zeros_like(grads), state
+
+
+def twice(tx, grads, state, params):
+    return tx.update(grads, tx.update(grads, state, params)[1], params)
+
+
+def halved(tx, grads, state, params):
+    return tx.update(optax.tree.scale(0.5, grads), state, params)
+
+
+def nested(tx, k, *args):
+    return jax.lax.cond(k > 0, lambda *xs: jax.lax.cond(k % 2, tx.update, idle, *xs), idle, *args)
+
+
+UPDATES = {
+    "one branch": lambda tx, k, *xs: jax.lax.cond(k > 1, tx.update, idle, *xs),
+    "closed over": lambda tx, k, *xs: jax.lax.cond(k, lambda: idle(*xs), lambda: tx.update(*xs)),
+    "nested": nested,
+    "twice": lambda tx, k, *xs: jax.lax.cond(k > 1, functools.partial(twice, tx), idle, *xs),
+    "two of three": lambda tx, k, *xs: jax.lax.switch(
+        k, [tx.update, idle, functools.partial(halved, tx)], *xs
+    ),
+    "or a new state": lambda tx, k, *xs: jax.lax.cond(
+        k > 1, tx.update, lambda g, s, p: idle(g, optax.tree.zeros_like(s), p), *xs
+    ),
+}
+
+
+def branching(name, tx):
+    def update(grads, state, params, *, k):
+        return UPDATES[name](tx, k, grads, state, params)
+
+    return step_of(MODEL.loss, tx._replace(update=update), lambda _, tokens: {"k": tokens[0]})
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_the_numbers_are_those_of_optax(name):
+    ours, theirs, params = jo.adamw(1e-2, eps=1e-3), optax.adamw(1e-2, eps=1e-3), MODEL.init()
+    expected = train(branching(name, theirs), params, theirs.init(params), TOKENS)
+    actual = train(jo.streamed(branching(name, ours)), params, ours.init(params), TOKENS)
+    assert_close(actual[::2], expected[::2], 1e-5)
+    assert jo.metrics(actual[1]).count == expected[1][0].count
+    assert jo.metrics(actual[1]).skipped == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "tx",
+    [
+        jo.adamw(1e-2, eps=1e-3, accumulate=2),
+        jo.adamw(1e-2, eps=1e-3, accumulate=2, max_grad_norm=0.1),
+        jo.adamw(1e-2, eps=1e-3, skip_nonfinite=True, offload="cpu"),
+    ],
+    ids=["accumulate", "a clipped mean", "host threads"],
+)
+def test_on_host_weights_with_the_gpus_schedule(tx):
+    params, step = MODEL.init(width=64), branching("one branch", tx)
+    expected = train(step, params, tx.init(params), TOKENS)
+    with contextlib.nullcontext() if ON_GPU else simulated():
+        params = with_host_layers(params)
+        assert_same_run(train(jo.streamed(step), params, tx.init(params), TOKENS), expected)
+
+
+def test_apply_if_finite_leaves_every_bit_after_a_bad_gradient():
+    tx = optax.apply_if_finite(jo.adamw(1e-2, offload=jo.Offload(moments="int8")), 3)
+    step = jo.streamed(step_of(lambda p, x: MODEL.loss(p, x) / x[0], tx))
+    params, state, _ = train(
+        step, with_host_layers(MODEL.init()), tx.init(MODEL.init()), TOKENS[:1]
+    )
+    expected = jax.tree.map(np.array, (params, state.inner_state))
+    params, state, _ = train(step, params, state, TOKENS[1:2])
+    assert_same_bits((params, state.inner_state), expected)
+    assert (state.total_notfinite, jo.metrics(state).count) == (1, 1)
+
+
+def test_the_callers_own_skip_still_counts():
+    tx = jo.adamw(1e-2)
+
+    def update(grads, state, params, *, k):
+        return jax.lax.cond(
+            k, functools.partial(tx.update, skip=k == 3), idle, grads, state, params
+        )
+
+    step = step_of(MODEL.loss, tx._replace(update=update), lambda _, tokens: {"k": tokens[0]})
+    _, state, _ = train(jo.streamed(step), MODEL.init(), tx.init(MODEL.init()), TOKENS)
+    assert (jo.metrics(state).count, jo.metrics(state).skipped) == (2, 3)
+
+
+def _loss(w, x):
+    return jnp.square(jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, w)[0]).mean()
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_split_state(kind):
+    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType[kind],), devices=jax.devices("cpu"))
+    w = np.random.default_rng(0).normal(0, 0.2, (4, 32, 32)).astype(np.float32)
+    inputs = w[:3, :8] * np.float32([1, np.nan, 1])[:, None, None]
+    split = jax.NamedSharding(mesh, jax.P(None, "x"))
+    theirs = optax.apply_if_finite(optax.adamw(1e-2, eps=1e-3), 3)
+    expected = train(step_of(_loss, theirs), jnp.array(w), theirs.init(w), inputs)[0]
+    tx = optax.apply_if_finite(jo.adamw(1e-2, eps=1e-3, sharding=split), 3)
+    w = jax.device_put(w, jax.NamedSharding(mesh, jax.P()))
+    with jax.set_mesh(mesh):
+        actual = train(jo.streamed(step_of(_loss, tx)), w, tx.init(w), inputs)[0]
+    assert_close(actual, expected, 1e-4)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("name", ["one branch", "closed over", "nested", "twice"])
+def test_the_state_is_updated_in_place(name):
+    tx, shapes = jo.adamw(1e-2), MODEL.shapes(8, 256)
+    program = compiled(branching(name, tx), tx, shapes)
+    h100.assert_in_place(program, h100.state_for(tx, h100.like(shapes)))
+    assert jo.explain(program).in_place
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("gradients", ["keep", "recompute"])
+@pytest.mark.parametrize("host", [False, True])
+def test_apply_if_finite_costs_what_skip_nonfinite_does(host, gradients):
+    shapes = Model(dtype="bfloat16").shapes(64, 512)
+    found, expected = programs = [
+        compiled(step_of(MODEL.loss, tx), tx, shapes, host=host, gradients=gradients)
+        for tx in (optax.apply_if_finite(jo.adamw(1e-2), 3), jo.adamw(1e-2, skip_nonfinite=True))
+    ]
+    assert not h100.host_copies(found)
+    found, expected = (x.memory_analysis() for x in programs)
+    assert found.host_temp_size_in_bytes == expected.host_temp_size_in_bytes
+    assert found.temp_size_in_bytes < 1.2 * expected.temp_size_in_bytes
