@@ -4,6 +4,7 @@ Run it in place of `python -m maxtext.trainers.pre_train.train`, with the same a
 """
 
 import functools
+import types
 from typing import Any
 from unittest import mock
 
@@ -18,16 +19,30 @@ from maxtext.utils import sharding
 import jax_offload as jo
 
 CLIP_BY_LAYER: float | None = None  # a bound, in place of gradient_clipping_threshold
+REFUSED = {
+    "optimizer_memory_host_offload": "it would fetch all of the state to the device in each step",
+    "param_update_stochastic_rounding": "our AdamW keeps a master, and does the rounding itself",
+}
 
 _get_optimizer, _train_step = optimizers.get_optimizer, train.train_step
 _named_shardings = sharding.nnx_construct_named_sharding
+_params_shardings = sharding.maybe_update_params_sharding_with_opt
 
 
 def get_optimizer(config: Any, schedule: optax.Schedule, model: nnx.Module, **kwargs: Any) -> Any:
     """MaxText's own, with our AdamW for optax's."""
     if config.opt_type != "adamw":
         raise ValueError(f"opt_type is {config.opt_type!r}, and this file replaces only 'adamw'.")
-    split = jax.tree.map(lambda p: p.sharding, nnx.state(model, nnx.Param))
+    for setting, reason in REFUSED.items():
+        if getattr(config, setting):
+            raise ValueError(f"Turn {setting} off: {reason}.")
+
+    def of_state(path: jax.tree_util.KeyPath, p: jax.ShapeDtypeStruct) -> jax.NamedSharding:
+        if config.shard_optimizer_over_data:
+            return sharding.add_data_to_sharding(p.sharding.mesh, path, p, p.sharding)
+        return p.sharding
+
+    split = jax.tree.map_with_path(of_state, nnx.state(model, nnx.Param))
     with mock.patch.object(optax, "adamw", functools.partial(jo.adamw, sharding=split)):
         tx = _get_optimizer(config, schedule, model, **kwargs)
 
@@ -51,6 +66,11 @@ def named_shardings(shapes: nnx.State, mesh: jax.sharding.Mesh) -> nnx.State:
     return jax.tree.map(place, shapes, _named_shardings(shapes, mesh))
 
 
+def params_shardings(_: Any, shardings: nnx.State) -> tuple[nnx.State, nnx.State]:
+    """For ZeRO-1, MaxText would split the weights as optax's `mu` is. Here they stay whole."""
+    return _params_shardings(types.SimpleNamespace(shard_optimizer_over_data=False), shardings)
+
+
 def train_step(*args: Any) -> Any:
     """The first four arguments are settings."""
     return jo.streamed(functools.partial(_train_step, *args[:4]))(*args[4:])
@@ -60,6 +80,7 @@ def install() -> None:
     jo.register_with_orbax()
     optimizers.get_optimizer, train.train_step = get_optimizer, train_step
     sharding.nnx_construct_named_sharding = named_shardings
+    sharding.maybe_update_params_sharding_with_opt = params_shardings
 
 
 if __name__ == "__main__":

@@ -18,10 +18,14 @@ def assert_pinned_and_split(state):
     assert {x.size // x.addressable_shards[0].data.size for x in large} == {jax.device_count()}
 
 
-def assert_hidden(compiled, state, params, devices):
-    """Each device has its share of two float32 moments in host memory, and the link is hidden."""
+def assert_in_place(compiled, state, params, devices):
+    """Each device has its share of two float32 moments in host memory."""
     h100.assert_in_place(compiled, state)
     moments = sum(8 * x.size for x in jax.tree.leaves(params))
     np.testing.assert_allclose(h100.host_bytes(state), moments / devices, rtol=0.05)
+
+
+def assert_hidden(compiled, state, params, devices):
+    assert_in_place(compiled, state, params, devices)
     explanation = jo.explain(compiled)
     assert (explanation.in_place, explanation.overlapped) == (True, True), explanation

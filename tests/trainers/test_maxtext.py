@@ -10,7 +10,7 @@ import jax
 import maxtext
 import pytest
 import with_maxtext
-from checks import assert_hidden, assert_same_losses
+from checks import assert_hidden, assert_in_place, assert_same_losses
 from flax import nnx
 from flax.linen import logical_axis_rules
 from helpers import ON_GPU, assert_same_bits
@@ -51,6 +51,16 @@ TINY = {
     "steps": 6,
     "enable_checkpointing": False,
 }
+ZERO_1 = {"shard_optimizer_over_data": True, "ici_data_parallelism": -1, "ici_fsdp_parallelism": 1}
+SETTINGS = {
+    "plain": {},
+    "clipped": {"gradient_clipping_threshold": 0.1},
+    "zero_1": ZERO_1,
+    "explicit": {"shard_mode": "explicit"},
+    "accumulated": {"gradient_accumulation_steps": 2},
+    "masked": {"trainable_parameters_mask": "['.*mlp.*']", "adamw_mask": "['.*wo.*']"},
+    "spikes": {"skip_step_on_spikes": True, "skip_step_interval": 4},
+}
 
 
 def configured(folder, **options):
@@ -68,6 +78,7 @@ def installed():
             (optimizers, "get_optimizer"),
             (train, "train_step"),
             (sharding, "nnx_construct_named_sharding"),
+            (sharding, "maybe_update_params_sharding_with_opt"),
         ]:
             stack.enter_context(mock.patch.object(owner, name, getattr(owner, name)))
         with_maxtext.install()
@@ -82,18 +93,27 @@ def trained(folder, **options):
     return [json.loads(line)["learning/loss"] for line in lines], state
 
 
-@pytest.mark.parametrize("clip", [0.0, 0.1])
-def test_the_losses_are_those_with_optax(clip, tmp_path):
-    expected, _ = trained(tmp_path / "optax", gradient_clipping_threshold=clip)
+@pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
+def test_the_losses_are_those_with_optax(settings, tmp_path):
+    settings = {"gradient_clipping_threshold": 0} | settings
+    expected, _ = trained(tmp_path / "optax", **settings)
     with installed():
-        assert_same_losses(
-            trained(tmp_path / "ours", gradient_clipping_threshold=clip)[0], expected
-        )
+        assert_same_losses(trained(tmp_path / "ours", **settings)[0], expected)
 
 
+@pytest.mark.parametrize(
+    "setting", ["optimizer_memory_host_offload", "param_update_stochastic_rounding"]
+)
 @installed()
-def test_its_checkpoint_resumes_to_the_same_bits(tmp_path):
-    half = {"weight_dtype": "bfloat16", "mu_dtype": "float32"}
+def test_a_setting_that_would_undo_ours_is_refused(setting, tmp_path):
+    with pytest.raises(ValueError, match=f"Turn {setting} off"):
+        trained(tmp_path, weight_dtype="bfloat16", **{setting: True})
+
+
+@pytest.mark.parametrize("name", ["plain", "zero_1"])
+@installed()
+def test_its_checkpoint_resumes_to_the_same_bits(name, tmp_path):
+    half = {"weight_dtype": "bfloat16", "mu_dtype": "float32"} | SETTINGS[name]
     _, unbroken = trained(tmp_path / "unbroken", **half)
     trained(tmp_path, steps=3, enable_checkpointing=True, **half)
     losses, resumed = trained(tmp_path, enable_checkpointing=True, **half)
@@ -103,10 +123,12 @@ def test_its_checkpoint_resumes_to_the_same_bits(tmp_path):
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("devices", [1, 8])
+@pytest.mark.parametrize(
+    ("devices", "name"), [(1, "plain"), (8, "plain"), (8, "zero_1"), (8, "explicit"), (8, "spikes")]
+)
 @installed()
 @mock.patch.object(with_maxtext, "CLIP_BY_LAYER", 1.0)
-def test_the_state_is_on_the_host_in_place_and_overlapped(devices, tmp_path):
+def test_the_state_is_on_the_host_in_place_and_overlapped(devices, name, tmp_path):
     """The steps of `setup_train_loop` that need no arrays."""
     sizes = {
         "base_emb_dim": 1024,
@@ -114,7 +136,9 @@ def test_the_state_is_on_the_host_in_place_and_overlapped(devices, tmp_path):
         "head_dim": 128,
         "base_num_decoder_layers": 4,
     }
-    config = configured(tmp_path, **sizes, max_target_length=1024, gradient_clipping_threshold=0)
+    config = configured(
+        tmp_path, **sizes, **SETTINGS[name], max_target_length=1024, gradient_clipping_threshold=0
+    )
     mesh = maxtext_utils.get_mesh_from_config(config, list(h100.mesh(devices).devices))
     make_model, model = model_creation_utils.create_nnx_abstract_model(config, mesh)
     _, tx = train_utils.create_training_optimizer(config, model, mesh)
@@ -142,6 +166,7 @@ def test_the_state_is_on_the_host_in_place_and_overlapped(devices, tmp_path):
                 .lower()
                 .compile(h100.OPTIONS)
             )
-    assert_hidden(compiled, state, nnx.state(model, nnx.Param), devices)
+    check = assert_in_place if name == "spikes" else assert_hidden  # which needs a global norm
+    check(compiled, state, nnx.state(model, nnx.Param), devices)
     assert first.memory_analysis().host_output_size_in_bytes == h100.host_bytes(state)
     assert not h100.host_copies(first)
