@@ -85,22 +85,40 @@ def per_leaf(
 ) -> list[Leaf]:
     """One value for each leaf of `tree`, from a tree like it or a prefix of one."""
 
-    def spread(prefix: PyTree, tree: PyTree) -> list[Leaf]:
+    def spread(path: str, prefix: PyTree, tree: PyTree) -> list[Leaf]:
         # optax.partition leaves an empty node in place of what belongs to other groups.
         count = len(jax.tree.leaves(tree))
         if not count or prefix is None or is_leaf(prefix) or jax.tree_util.all_leaves([prefix]):
             return [prefix] * count
-        structure: TreeDef
-        values, structure = jax.tree.flatten(prefix, is_leaf=lambda x: x is not prefix)
-        pairs = zip(values, structure.flatten_up_to(tree), strict=True)
-        return [value for pair in pairs for value in spread(*pair)]
+        children, structure = _children(prefix)
+        try:
+            subtrees = structure.flatten_up_to(tree)
+        except (ValueError, TypeError):  # whose message prints every array
+            raise ValueError(
+                f"{name} must be a tree like the parameters, or a prefix of one, but "
+                f"{_difference(name + path, prefix, 'params' + path, tree)}."
+            ) from None
+        pairs = zip(children, subtrees, strict=True)
+        return [value for (key, child), x in pairs for value in spread(path + key, child, x)]
 
-    try:
-        return spread(unboxed(prefix), unboxed(tree))
-    except (ValueError, TypeError) as error:
-        raise ValueError(
-            f"{name} must be a tree like the parameters, or a prefix of one. {error}"
-        ) from None
+    return spread("", unboxed(prefix), unboxed(tree))
+
+
+def _children(node: PyTree) -> tuple[list[tuple[str, PyTree]], TreeDef]:
+    """With their keys."""
+    children, structure = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
+    return [(jax.tree_util.keystr(key), x) for key, x in children], structure
+
+
+def _difference(name: str, node: PyTree, other_name: str, other: PyTree) -> str:
+    """Between two nodes, whatever is below their children."""
+    (children, structure), (others, other_structure) = _children(node), _children(other)
+    ours, theirs = dict(children).keys(), dict(others).keys()
+    if ours == theirs or type(node) is not type(other):
+        return f"{name} is {structure} and {other_name} is {other_structure}"
+    key = min(ours ^ theirs)
+    has, lacks = (name, other_name) if key in ours else (other_name, name)
+    return f"there is {has}{key} but no {lacks}{key}"
 
 
 def chosen(items: Sequence[T], which: Sequence[bool]) -> tuple[list[T], list[T]]:

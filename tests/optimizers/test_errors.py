@@ -130,6 +130,26 @@ def test_what_inject_hyperparams_spoils_is_explained(arguments, dtype, words):
         jitted(tx)(params, tx.init(params), params)
 
 
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"a": {"b": 0, "c": 0}, "e": 0}, "there is {}['e'] but no params['e']."),
+        ({"a": {"b": 0}}, "there is params['a']['c'] but no {}['a']['c']."),
+        ({"a": [0, 0]}, "{}['a'] is PyTreeDef([*, *]) and params['a'] is PyTreeDef({{'b': *,"),
+        ({"a": {"b": (0,), "c": 0}}, "{}['a']['b'] is PyTreeDef((*,)) and params['a']['b'] is"),
+    ],
+)
+@pytest.mark.parametrize("name", ["mask", "sharding", "layer_axes"])
+def test_a_tree_unlike_the_parameters_is_named_by_a_path_and_prints_no_array(name, given, words):
+    params = {"a": {"b": jnp.full(4, 1.25), "c": jnp.full(4, 1.25)}}
+    make = functools.partial(jo.clip_by_layer if name == "layer_axes" else jo.adamw, 0.1)
+    value = {"mask": True, "sharding": jax.P(), "layer_axes": 0}[name]
+    tx = make(**{name: jax.tree.map(lambda _: value, given)})
+    with pytest.raises(ValueError, match=re.escape(words.format(name))) as caught:
+        tx.update(params, tx.init(params), params)
+    assert "1.25" not in str(caught.value)
+
+
 def test_a_given_norm_cannot_clip_a_mean():
     tx, params = jo.adamw(1e-3, accumulate=2), random_tree(0)
     with pytest.raises(ValueError, match="grad_norm cannot be combined with accumulate"):
