@@ -25,7 +25,8 @@ T = TypeVar("T")
 
 _NO_LAYERS = (
     "It found no scan over stacked weights, and no update that can start before the last matrix "
-    "product. Wrap the whole step, with both the gradient and the update."
+    "product. Wrap the whole step, with both the gradient and the update. If you have, a global "
+    "clip may be holding every update back; jax_offload.clip_by_layer does not."
 )
 _NO_ACTIVATIONS = (
     "activations='host' parks nothing in this step, since it has no scan that saves stacks for a "

@@ -67,6 +67,13 @@ def test_a_warning_says_that_nothing_could_be_moved():
         assert jo.streamed(lambda x, name: (x + 1, name))(jnp.ones(()), "text") == (2, "text")
 
 
+def test_it_names_a_global_clip_of_unrolled_layers():
+    tx, layers = optax.chain(optax.clip_by_global_norm(1.0), jo.adamw(0.1)), [jnp.eye(64)] * 3
+    step = step_of(lambda w, x: (x @ w[0] @ w[1] @ w[2]).sum(), tx)
+    with pytest.warns(jo.OffloadWarning, match="could move nothing.*a global clip"):
+        jax.eval_shape(jo.streamed(step), layers, tx.init(layers), layers[0])
+
+
 def test_and_which_operation_is_the_cause():
     def loss(layers, x):
         return jax.lax.scan(lambda x, i: (jnp.tanh(x @ layers[i]), None), x, jnp.arange(3))[0].sum()
