@@ -11,6 +11,7 @@ from typing import Any
 import equinox as eqx
 import haliax as hax
 import jax
+import jax.numpy as jnp
 import levanter
 import optax
 from levanter.checkpoint import latest_checkpoint_path, load_checkpoint
@@ -34,9 +35,14 @@ class AdamConfig(OptimizerConfig):
     moments: str = "float32"
 
     def build(self, num_train_steps: int) -> optax.GradientTransformation:
+        """Levanter logs the rate that is injected."""
+        inject = optax.inject_hyperparams(self._with_rate, hyperparam_dtype=jnp.float32)
+        return inject(learning_rate=self.lr_scheduler(num_train_steps))
+
+    def _with_rate(self, learning_rate: jax.Array) -> optax.GradientTransformation:
         by_layer = self.max_grad_norm and self.clip_by_layer
         tx = jo.adamw(
-            self.lr_scheduler(num_train_steps),
+            learning_rate,
             self.beta1,
             self.beta2,
             self.epsilon,

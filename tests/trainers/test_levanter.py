@@ -103,6 +103,16 @@ def test_the_losses_are_those_with_optax(clip, tmp_path):
     assert_same_losses(trained(trainer_of(tmp_path / "ours", max_grad_norm=clip))[0], expected)
 
 
+def test_the_rate_is_logged_as_with_optax(tmp_path):
+    def rates(ours):
+        with mock.patch.object(levanter.tracker, "log") as log:
+            trained(trainer_of(tmp_path / str(ours), 3, ours=ours))
+        return [x for call in log.call_args_list if (x := call.args[0].get("optim/learning_rate"))]
+
+    assert len(set(expected := rates(ours=False))) == 3
+    assert rates(ours=True) == pytest.approx(expected)
+
+
 def test_its_checkpoint_resumes_to_the_same_bits(tmp_path, pinning):
     _, unbroken = trained(trainer_of(tmp_path / "unbroken"))
     expected = snapshot((unbroken.model, unbroken.opt_state))
