@@ -9,7 +9,7 @@ from unittest import mock
 
 import jax
 from flax import nnx
-from tunix.sft import checkpoint_manager, peft_trainer
+from tunix.sft import checkpoint_manager, peft_trainer, utils
 
 import jax_offload as jo
 
@@ -41,5 +41,6 @@ def _replaced_by_shapes(state: nnx.State) -> nnx.State:
 
 def trainer(model: nnx.Module, config: peft_trainer.TrainingConfig, **adamw: Any) -> Trainer:
     """`adamw` are the arguments of jax_offload.adamw."""
-    sharding = jax.tree.map(lambda p: p.sharding, nnx.state(model, nnx.Param))
+    trained = nnx.LoRAParam if utils.is_lora_enabled(model) else nnx.Param
+    sharding = jax.tree.map(lambda p: p.sharding, nnx.state(model, trained))
     return Trainer(model, jo.adamw(**adamw, sharding=sharding), config)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import qwix
 import with_tunix
 from checks import assert_hidden, assert_pinned_and_split, assert_same_losses
 from flax import nnx
@@ -63,12 +64,22 @@ def losses(trainer):
     return trainer.metrics_logger.get_metric_history("", "loss", "train")
 
 
-@pytest.mark.filterwarnings("ignore:.*could move nothing")
 @pytest.mark.parametrize("micro_batches", [1, 2])
 def test_the_losses_are_those_with_optax(micro_batches):
     options = {"steps": 6 // micro_batches, "gradient_accumulation_steps": micro_batches}
     theirs = peft_trainer.PeftTrainer(model_of(), optax.adamw(1e-2, eps=1e-4), config(**options))
     assert_same_losses(losses(ours(**options)), losses(theirs))
+
+
+def test_and_so_are_those_with_lora():
+    def adapted():
+        lora, x = qwix.LoraProvider(module_path=".*_proj", rank=8, alpha=16), inputs_of(TOKENS[0])
+        inputs = x["input_tokens"], x["positions"], None, x["attention_mask"]
+        return qwix.apply_lora_to_model(model_of(), lora, *inputs, rngs=nnx.Rngs(1))
+
+    theirs = peft_trainer.PeftTrainer(adapted(), optax.adamw(1e-2, eps=1e-4), config(6))
+    trainer = with_tunix.trainer(adapted(), config(6), learning_rate=1e-2, eps=1e-4)
+    assert_same_losses(losses(trainer), losses(theirs))
 
 
 def test_its_checkpoint_resumes_to_the_same_bits(tmp_path, pinning):
@@ -87,15 +98,20 @@ def test_its_checkpoint_resumes_to_the_same_bits(tmp_path, pinning):
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("devices", [1, 8])
-def test_the_state_is_on_the_host_in_place_and_overlapped(devices):
-    trainer, gpus = ours(1).with_gen_model_input_fn(inputs_of), mesh_of(h100.mesh(devices).devices)
+@pytest.mark.parametrize(("devices", "micro_batches"), [(1, 1), (8, 1), (8, 2)])
+def test_the_state_is_on_the_host_in_place_and_overlapped(devices, micro_batches):
+    trainer = ours(1, gradient_accumulation_steps=micro_batches).with_gen_model_input_fn(inputs_of)
+    gpus = mesh_of(h100.mesh(devices).devices)
     step = trainer.jit_train_and_eval_step()[0].func  # with Tunix's donation
 
     def on_gpus(x):
+        if isinstance(x, np.dtype):  # the accumulator has these among its leaves
+            return x
         return h100.shaped(x.shape, x.dtype, getattr(x.sharding, "spec", ()), gpus)
 
-    model = jax.tree.map(on_gpus, model_of(1024, 4))
+    model = model_of(1024, 4)
+    sums = peft_trainer.GradientAccumulator(model, nnx.Param, allocate_grads=micro_batches > 1)
+    model, sums = jax.tree.map(on_gpus, (model, sums))
     params = nnx.state(model, nnx.Param)
     tx = jo.adamw(1e-2, sharding=jax.tree.map(lambda p: p.sharding, params))
     state = h100.state_for(tx, params)
@@ -104,6 +120,6 @@ def test_the_state_is_on_the_host_in_place_and_overlapped(devices):
     )
     optimizer.step.set_value(on_gpus(optimizer.step.get_value()))
     tokens = h100.shaped((4 * devices, 1024), "int32", ["fsdp"], gpus)
-    args = model, optimizer, jax.tree.map(on_gpus, trainer.grad_accumulator), tokens, True
+    args = model, optimizer, sums, tokens, h100.shaped((), "bool", (), gpus)
     with gpus:
         assert_hidden(step.lower(*args).compile(h100.OPTIONS), state, params, devices)
