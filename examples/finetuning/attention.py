@@ -9,6 +9,13 @@ import jax.numpy as jnp
 MOST_SCORES = 1 << 29  # of two bytes each
 
 
+def unplanned_bytes(kind: str, rows: int, heads: int, kv_heads: int, context: int) -> int:
+    """What a layer's scores take beyond the planner's count, which has room for one part."""
+    if kind == "xla":  # four float32 arrays, as compiled for an H100
+        return 16 * rows * heads * context**2
+    return 2 * max(0, heads // kv_heads * context**2 - MOST_SCORES)
+
+
 def _largest_part(count: int, scores_of_one: int) -> int:
     most = max(1, min(count, MOST_SCORES // scores_of_one))
     return max(n for n in range(1, most + 1) if count % n == 0)

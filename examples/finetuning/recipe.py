@@ -2,12 +2,14 @@
 
 import argparse
 import dataclasses
+import functools
 import os
 from typing import Any
 
 import jax
 
 import jax_offload as jo
+from finetuning import attention
 from finetuning.model import Model
 
 # Those that no result depends on but for rounding, so that a resumed run may change them.
@@ -78,10 +80,15 @@ def overridden(recipe: Recipe, given: dict[str, Any]) -> Recipe:
     return dataclasses.replace(recipe, streamed=bool(recipe.streamed or moves))
 
 
-def _recipe_of(way: jo.Way, model: Model, context: int) -> Recipe:
-    stacks = model.shapes()["layers"]
+def _attention(args: argparse.Namespace, model: Model) -> str:
     head = 2 * len(model.frequencies)
     is_ampere = float(getattr(jax.devices()[0], "compute_capability", 0)) >= 8
+    can_fuse = is_ampere and head <= 128 and head % 8 == args.context % 2 == 0
+    return args.attention or ("cudnn" if can_fuse else "xla")
+
+
+def _recipe_of(way: jo.Way, model: Model, attends: str) -> Recipe:
+    stacks = model.shapes()["layers"]
     return Recipe(
         **{
             name: getattr(way.offload, name)
@@ -95,7 +102,7 @@ def _recipe_of(way: jo.Way, model: Model, context: int) -> Recipe:
         clip=way.clip.replace(" ", "-"),
         host_weights=tuple(sorted(name for name, x in stacks.items() if x in way.host_shapes)),
         chunk_loss=way.chunk_loss,
-        attention="cudnn" if is_ampere and head <= 128 and head % 8 == context % 2 == 0 else "xla",
+        attention=attends,
     )
 
 
@@ -109,33 +116,47 @@ def _hardware() -> jo.Hardware | None:
     )
 
 
+def _plan(args: argparse.Namespace, model: Model, calls: int, scores: int) -> jo.Plan:
+    """For the device memory that attention's `scores`, in bytes, leave."""
+    plan = functools.partial(
+        jo.plan,
+        model.abstract(),
+        tokens_per_step=args.batch * args.context,
+        context=args.context,
+        accumulate=calls,
+        hardware=_hardware(),
+        host_memory=args.host_memory,
+    )
+    found = plan(device_memory=args.device_memory)
+    whole = args.device_memory or found.hardware.device_memory
+    if not (scores and whole and found.ways):
+        return found
+    left = (dataclasses.replace(found.hardware, device_memory=whole).device_memory or 0) - scores
+    ways = plan(device_memory=f"{left} B").ways if left > 0 else ()
+    return dataclasses.replace(found, ways=ways, advice="")
+
+
 def choose(args: argparse.Namespace, model: Model) -> tuple[Recipe, str]:
     """The best way that agrees with the flags, in as few calls as fit; and what it will take."""
-    given, advice = flags(args, model), ""
+    given, attends, advice = flags(args, model), _attention(args, model), ""
     wanted = {name: given[name] for name in _CHOICES if name in given}
     counts = [k for k in range(1, args.batch + 1) if args.batch % k == 0]
     if args.accumulate and args.accumulate not in counts:
         raise ValueError(f"--accumulate {args.accumulate} does not divide --batch {args.batch}.")
     for k in [args.accumulate] if args.accumulate else counts:
-        plan = jo.plan(
-            model.abstract(),
-            tokens_per_step=args.batch * args.context,
-            context=args.context,
-            accumulate=k,
-            hardware=_hardware(),
-            device_memory=args.device_memory,
-            host_memory=args.host_memory,
-        )
+        shape = args.batch // k, model.heads, model.kv_heads, args.context
+        plan = _plan(args, model, k, scores := attention.unplanned_bytes(attends, *shape))
         advice = advice or plan.advice
         if plan.ways:
             break
     else:
+        lacks = f"Attention's scores take {scores / 1e9:.1f} GB, which leaves too little."
+        advice = advice if plan.advice else lacks
         raise ValueError(f"{plan.subject} {advice} Or lower --batch or --context.")
-    recipes = {way: _recipe_of(way, model, args.context) for way in plan.ways}
+    recipes = {way: _recipe_of(way, model, attends) for way in plan.ways}
     way = min(recipes, key=lambda x: sum(getattr(recipes[x], k) != v for k, v in wanted.items()))
     if (recipe := overridden(recipes[way], given)) != recipes[way]:
         return recipe, "Your flags leave the planner's ways, so this may not fit."
-    sizes = (
-        f"{way.device_bytes / 1e9:.1f} GB on the device and {way.host_bytes / 1e9:.1f} GB pinned"
-    )
+    device = way.device_bytes + scores
+    sizes = f"{device / 1e9:.1f} GB on the device and {way.host_bytes / 1e9:.1f} GB pinned"
     return recipe, " ".join([f"It is planned to take {sizes}.", *way.gives_up])

@@ -269,7 +269,7 @@ def test_an_8_g_model_is_planned_for_a_small_card_or_told_what_it_lacks(home, mo
 
     def choose(*flags):
         command = arguments(home, "run", "--context=4096", "--device-memory=22GB", *flags)
-        return recipe.choose(finetune.parse(command), model)[0]
+        return recipe.choose(finetune.parse([*command, "--attention=cudnn"]), model)[0]
 
     found = choose("--batch=8", "--host-memory=60GB")
     assert found.host_weights
@@ -278,6 +278,35 @@ def test_an_8_g_model_is_planned_for_a_small_card_or_told_what_it_lacks(home, mo
     assert choose("--batch=64").accumulate > 1
     with pytest.raises(ValueError, match="GB more on the host"):
         choose("--host-memory=16GB")
+
+
+@pytest.mark.slow
+@pytest.mark.compiled
+def test_a_plan_has_room_for_attentions_scores(home, monkeypatch):
+    monkeypatch.setattr(recipe, "_hardware", lambda: EXAMPLE)
+    model = llama.from_config(LLAMA_3_8B | {"num_hidden_layers": 4})
+
+    def choose(*flags):
+        args = finetune.parse(arguments(home, "run", "--device-memory=22GB", *flags))
+        return args, *recipe.choose(args, model)
+
+    args, chosen, words = choose("--batch=8", "--context=2048", "--attention=xla")
+    params, rows = h100.like(model.abstract()), 8 // chosen.accumulate
+    params["layers"] |= h100.on_host({x: params["layers"][x] for x in chosen.host_weights})
+    tx = training.make_optimizer(args, chosen)
+    loss = dataclasses.replace(model, chunk_loss=chosen.chunk_loss).loss
+    shapes = ((rows, 2049), "int32"), ((rows, 2048), "int32"), ((rows, 2048),)
+    step = training.make_step(loss, tx, chosen).lower(
+        params, h100.state_for(tx, params), Packed(*(h100.shaped(*x) for x in shapes))
+    )
+    found = jo.explain(step.compile(h100.OPTIONS | {"xla_disable_hlo_passes": "rematerialization"}))
+    planned = float(re.search(r"take (\S+) GB", words)[1]) * 1e9
+    assert 0.6 * planned < found.device_bytes < planned <= 22e9
+
+    with pytest.raises(ValueError, match=r"scores take 34\.4 GB"):
+        choose("--batch=1", "--context=8192", "--attention=xla")
+    with pytest.raises(ValueError, match=r"scores take 33\.3 GB"):
+        choose("--batch=1", "--context=65536", "--attention=cudnn", "--device-memory=34GB")
 
 
 @pytest.mark.slow
