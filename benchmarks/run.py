@@ -43,6 +43,7 @@ SUITES = {
     "streamed_compile_time": ("compile_time", "JAX's CUDA plugin"),
     "fsdp_70b": ("meshes", "JAX's CUDA plugin"),
     "tunix_largest": ("trainer", "Tunix and JAX's CUDA plugin"),
+    "tunix_trains": ("trainer", "an 80 GB GPU, Tunix and 100 GB of host memory"),
     "tunix_speed": ("trainer", "an 80 GB GPU and Tunix"),
     "cpu_backend": ("host", "nothing"),
     "host_formats": ("host", "nothing"),
@@ -50,7 +51,7 @@ SUITES = {
     "formats": ("convergence", "matplotlib"),
 }
 # Of the card, for JAX. Tunix's models are chosen to fill 0.9, and autotuning needs room too.
-SHARES = dict.fromkeys(["streamed_32b", "streamed_70b", "tunix_largest"], 0.96)
+SHARES = dict.fromkeys(["streamed_32b", "streamed_70b", "tunix_trains"], 0.96)
 SHARES |= dict.fromkeys(["trainstream", "trainstream_on_host"], 0.4)
 # Tunix's jit takes no options. These are the ones in streamed.py.
 TUNIX_FLAGS = (

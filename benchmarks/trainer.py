@@ -3,7 +3,7 @@
 import gc
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import h100
@@ -92,14 +92,17 @@ def _deepest(nbytes: Callable[[int], int]) -> tuple[int, int]:
     return layers, found
 
 
-def _seconds(way: str, shapes: nnx.Module, tokens: int, steps: int) -> float:
-    """The median step of Tunix's own loop, after two to warm up."""
+def _random(shapes: nnx.Module) -> nnx.Module:
     gc.collect()
     key, device = jax.random.key(0, impl="rbg"), jax.devices()[0]
-    model = jax.tree.map(
+    return jax.tree.map(
         lambda x: jax.device_put(0.02 * jax.random.normal(key, x.shape, x.dtype), device), shapes
     )
-    times, rng = [], np.random.default_rng(0)
+
+
+def _seconds(way: str, shapes: nnx.Module, tokens: int, steps: int) -> float:
+    """The median step of Tunix's own loop, after two to warm up."""
+    model, times, rng = _random(shapes), [], np.random.default_rng(0)
 
     def batches() -> Any:
         for _ in range(steps + 3):
@@ -112,22 +115,34 @@ def _seconds(way: str, shapes: nnx.Module, tokens: int, steps: int) -> float:
 
 
 def tunix_largest(width: int = 4096, tokens: int = 4096) -> None:
-    """Compiled for an H100. With a GPU, each of the two models is also trained."""
+    """Compiled for an H100."""
     title = f"The largest Llama in {CARD_BYTES / 1e9:.1f} GB, at {tokens:,} tokens a step"
-    table, sizes = Table(title, "Way", "Layers", "G parameters", "Device GB", "Over optax", "s"), {}
+    table, sizes = Table(title, "Way", "Layers", "G parameters", "Device GB", "Over optax"), {}
     for way in WAYS:
         layers, nbytes = _deepest(lambda n, way=way: _compiled_bytes(way, _model(n, width), tokens))
-        shapes = _model(layers, width)
-        sizes[way] = sum(x.size for x in jax.tree.leaves(shapes))
-        took = (
-            f"{_seconds(way, shapes, tokens, 1):.2f}"
-            if jax.default_backend() == "gpu"
-            else "not run"
-        )
-        figures = (
-            f"{x:.2f}" for x in (sizes[way] / 1e9, nbytes / 1e9, sizes[way] / sizes["optax"])
-        )
-        table.row(way, layers, *figures, took)
+        sizes[way] = sum(x.size for x in jax.tree.leaves(_model(layers, width)))
+        figures = sizes[way] / 1e9, nbytes / 1e9, sizes[way] / sizes["optax"]
+        table.row(way, layers, *(f"{x:.2f}" for x in figures))
+
+
+def tunix_trains(
+    layers: Sequence[int] = (19, 83), width: int = 4096, tokens: int = 4096, steps: int = 6
+) -> None:
+    """The models that `tunix_largest` finds, on one batch, in a loop that never waits."""
+    batch = np.random.default_rng(0).integers(VOCABULARY, size=(tokens // CONTEXT, CONTEXT))
+    title = f"{steps} steps of {tokens:,} tokens"
+    table = Table(title, "Way", "Layers", "G parameters", "First loss", "Last loss")
+    for way, depth in zip(WAYS, layers, strict=True):
+        shapes = _model(depth, width)
+        size = sum(x.size for x in jax.tree.leaves(shapes))
+        losses = _losses(way, shapes, [batch.astype(np.int32)] * steps)
+        table.row(way, depth, f"{size / 1e9:.2f}", f"{losses[0]:.4f}", f"{losses[-1]:.4f}")
+
+
+def _losses(way: str, shapes: nnx.Module, batches: Sequence[np.ndarray]) -> Sequence[float]:
+    trainer = _trainer(way, _random(shapes))
+    trainer.train(batches)
+    return trainer.metrics_logger.get_metric_history("", "loss", "train")
 
 
 def tunix_speed(layers: int = 8, width: int = 4096, tokens: int = 32768) -> None:
