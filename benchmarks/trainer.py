@@ -120,7 +120,7 @@ def tunix_largest(width: int = 4096, tokens: int = 4096) -> None:
     table, sizes = Table(title, "Way", "Layers", "G parameters", "Device GB", "Over optax"), {}
     for way in WAYS:
         layers, nbytes = _deepest(lambda n, way=way: _compiled_bytes(way, _model(n, width), tokens))
-        sizes[way] = sum(x.size for x in jax.tree.leaves(_model(layers, width)))
+        sizes[way] = optax.tree.size(_model(layers, width))
         figures = sizes[way] / 1e9, nbytes / 1e9, sizes[way] / sizes["optax"]
         table.row(way, layers, *(f"{x:.2f}" for x in figures))
 
@@ -134,7 +134,7 @@ def tunix_trains(
     table = Table(title, "Way", "Layers", "G parameters", "First loss", "Last loss")
     for way, depth in zip(WAYS, layers, strict=True):
         shapes = _model(depth, width)
-        size = sum(x.size for x in jax.tree.leaves(shapes))
+        size = optax.tree.size(shapes)
         losses = _losses(way, shapes, [batch.astype(np.int32)] * steps)
         table.row(way, depth, f"{size / 1e9:.2f}", f"{losses[0]:.4f}", f"{losses[-1]:.4f}")
 
@@ -147,7 +147,7 @@ def _losses(way: str, shapes: nnx.Module, batches: Sequence[np.ndarray]) -> Sequ
 
 def tunix_speed(layers: int = 8, width: int = 4096, tokens: int = 32768) -> None:
     shapes = _model(layers, width)
-    size, before = sum(x.size for x in jax.tree.leaves(shapes)), link.measure()
+    size, before = optax.tree.size(shapes), link.measure()
     seconds = {way: _seconds(way, shapes, tokens, 5) for way in WAYS}
     rates = link.mean(before, link.measure())
     table = Table(

@@ -61,14 +61,18 @@ def structure_of(tree: PyTree) -> TreeDef:
     return jax.tree.structure(tree)
 
 
+def _unpaired(name: str, paths: set[str], other_name: str, others: set[str]) -> str:
+    path = min(paths ^ others)
+    has, lacks = (name, other_name) if path in paths else (other_name, name)
+    return f"there is {has}{path} but no {lacks}{path}"
+
+
 def same_tree(name: str, tree: PyTree, other_name: str, other: PyTree) -> None:
     if structure_of(unboxed(tree)) == structure_of(unboxed(other)):
         return
     ours, theirs = (set(named_leaves("", x)[0]) for x in (tree, other))
     if ours != theirs:
-        path = min(ours ^ theirs)
-        has, lacks = (name, other_name) if path in ours else (other_name, name)
-        difference = f"there is {has}{path} but no {lacks}{path}"
+        difference = _unpaired(name, ours, other_name, theirs)
     else:
         difference = f"they are {jax.tree.structure(tree)} and {jax.tree.structure(other)}"
     raise ValueError(f"{name} must be a tree like {other_name}, but {difference}.")
@@ -113,12 +117,10 @@ def _children(node: PyTree) -> tuple[list[tuple[str, PyTree]], TreeDef]:
 def _difference(name: str, node: PyTree, other_name: str, other: PyTree) -> str:
     """Between two nodes, whatever is below their children."""
     (children, structure), (others, other_structure) = _children(node), _children(other)
-    ours, theirs = dict(children).keys(), dict(others).keys()
+    ours, theirs = set(dict(children)), set(dict(others))
     if ours == theirs or type(node) is not type(other):
         return f"{name} is {structure} and {other_name} is {other_structure}"
-    key = min(ours ^ theirs)
-    has, lacks = (name, other_name) if key in ours else (other_name, name)
-    return f"there is {has}{key} but no {lacks}{key}"
+    return _unpaired(name, ours, other_name, theirs)
 
 
 def chosen(items: Sequence[T], which: Sequence[bool]) -> tuple[list[T], list[T]]:

@@ -147,15 +147,17 @@ def _as_skips(cond: Node, operands: Arrays, computed: Sequence[bool]) -> Arrays:
             for x in jaxprs
         ]
         branches = [skips.skipping(flow, arguments, index != k) for k, flow in enumerate(flows)]
+        kept = list(map(skips.kept_arguments, flows))
 
-        def result(values: Sequence[Value], cases: Sequence[jax.Array]) -> jax.Array:
-            kept = {k if k is None else id(arguments[k]) for k in map(skips.kept_argument, values)}
-            updated = [case for x, case in zip(values, cases, strict=True) if x.source]
-            is_one_state = len(kept) == len(updated) == 1 and None not in kept
-            return updated[0] if is_one_state else _select(index, cases)
+        def result(i: int) -> jax.Array:
+            old = {k if k is None else id(arguments[k]) for k in (x[i] for x in kept)}
+            updated = [
+                x[i] for x, flow in zip(branches, flows, strict=True) if flow.results[i].source
+            ]
+            is_one_state = len(old) == len(updated) == 1 and None not in old
+            return updated[0] if is_one_state else _select(index, [x[i] for x in branches])
 
-        values = zip(*(flow.results for flow in flows), strict=True)
-        return list(map(result, values, zip(*branches, strict=True)))
+        return list(map(result, range(len(cond.outputs))))
 
 
 def _select(index: jax.Array, cases: Sequence[jax.Array]) -> jax.Array:

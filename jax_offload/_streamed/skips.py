@@ -9,12 +9,13 @@ import jax
 from jax_offload._core.dataflow import Dataflow, Node, Value
 from jax_offload._core.jaxprs import in_context_of
 from jax_offload._core.types import Arrays
-from jax_offload._fused.primitive import step_p, take_step
+from jax_offload._fused.primitive import take_step
 from jax_offload._fused.spec import Operands
+from jax_offload._streamed.split import is_step
 
 
-def _can_skip(node: Node) -> bool:
-    return node.eqn.primitive is step_p and not node.eqn.params["mapped"]
+def _steps(branch: Dataflow) -> list[Node]:
+    return [node for node in branch.nodes if is_step(node) and not node.eqn.params["mapped"]]
 
 
 def skipping(branch: Dataflow, arguments: Arrays, skip: jax.Array) -> Arrays:
@@ -26,16 +27,16 @@ def skipping(branch: Dataflow, arguments: Arrays, skip: jax.Array) -> Arrays:
             results = take_step(node.eqn.params["spec"], operands._replace(hyperparams=hyperparams))
         return jax.tree.leaves(results)
 
-    return branch.evaluate(arguments, dict.fromkeys(filter(_can_skip, branch.nodes), step))
+    return branch.evaluate(arguments, dict.fromkeys(_steps(branch), step))
 
 
-def kept_argument(value: Value) -> int | None:
-    """The argument that it equals when all updates skip, if there is one."""
-    while (node := value.source) and _can_skip(node):
+def kept_arguments(branch: Dataflow) -> list[int | None]:
+    """For each result, the argument that it equals when all updates skip, if there is one."""
+    first: dict[Value, Value] = {}  # what an array of the state was before any update
+    for node in _steps(branch):
         operands = node.eqn.params["structure"].unflatten(node.inputs)
-        slots = [x for leaf in operands.slots for x in leaf]
-        before = dict(zip(node.outputs[len(operands.grads) :], slots, strict=False))
-        if value not in before:
-            return None
-        value = before[value]
-    return value.argument
+        slots = zip(
+            node.outputs[len(operands.grads) :], jax.tree.leaves(operands.slots), strict=False
+        )
+        first |= {new: first.get(old, old) for new, old in slots}
+    return [first.get(x, x).argument for x in branch.results]

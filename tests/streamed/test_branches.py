@@ -5,11 +5,9 @@ import functools
 
 import h100
 import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
-from helpers import ON_GPU, assert_close, assert_same_bits, simulated
+from helpers import ON_GPU, assert_close, assert_same_bits, simulated, snapshot
 from steps import Model, assert_same_run, batches, compiled, step_of, train, with_host_layers
 
 import jax_offload as jo
@@ -89,7 +87,7 @@ def test_apply_if_finite_leaves_every_bit_after_a_bad_gradient():
     params, state, _ = train(
         step, with_host_layers(MODEL.init()), tx.init(MODEL.init()), TOKENS[:1]
     )
-    expected = jax.tree.map(np.array, (params, state.inner_state))
+    expected = snapshot((params, state.inner_state))
     params, state, _ = train(step, params, state, TOKENS[1:2])
     assert_same_bits((params, state.inner_state), expected)
     assert (state.total_notfinite, jo.metrics(state).count) == (1, 1)
@@ -108,25 +106,6 @@ def test_the_callers_own_skip_still_counts():
     assert (jo.metrics(state).count, jo.metrics(state).skipped) == (2, 3)
 
 
-def _loss(w, x):
-    return jnp.square(jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, w)[0]).mean()
-
-
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-def test_a_split_state(kind):
-    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType[kind],), devices=jax.devices("cpu"))
-    w = np.random.default_rng(0).normal(0, 0.2, (4, 32, 32)).astype(np.float32)
-    inputs = w[:3, :8] * np.float32([1, np.nan, 1])[:, None, None]
-    split = jax.NamedSharding(mesh, jax.P(None, "x"))
-    theirs = optax.apply_if_finite(optax.adamw(1e-2, eps=1e-3), 3)
-    expected = train(step_of(_loss, theirs), jnp.array(w), theirs.init(w), inputs)[0]
-    tx = optax.apply_if_finite(jo.adamw(1e-2, eps=1e-3, sharding=split), 3)
-    w = jax.device_put(w, jax.NamedSharding(mesh, jax.P()))
-    with jax.set_mesh(mesh):
-        actual = train(jo.streamed(step_of(_loss, tx)), w, tx.init(w), inputs)[0]
-    assert_close(actual, expected, 1e-4)
-
-
 @pytest.mark.compiled
 @pytest.mark.parametrize("name", ["one branch", "closed over", "nested", "twice"])
 def test_the_state_is_updated_in_place(name):
@@ -141,11 +120,11 @@ def test_the_state_is_updated_in_place(name):
 @pytest.mark.parametrize("host", [False, True])
 def test_apply_if_finite_costs_what_skip_nonfinite_does(host, gradients):
     shapes = Model(dtype="bfloat16").shapes(64, 512)
-    found, expected = programs = [
+    programs = [
         compiled(step_of(MODEL.loss, tx), tx, shapes, host=host, gradients=gradients)
         for tx in (optax.apply_if_finite(jo.adamw(1e-2), 3), jo.adamw(1e-2, skip_nonfinite=True))
     ]
-    assert not h100.host_copies(found)
+    assert not h100.host_copies(programs[0])
     found, expected = (x.memory_analysis() for x in programs)
     assert found.host_temp_size_in_bytes == expected.host_temp_size_in_bytes
     assert found.temp_size_in_bytes < 1.2 * expected.temp_size_in_bytes

@@ -120,6 +120,20 @@ def test_an_auto_axis_before_an_explicit_one_warns():
         tx.init(jax.device_put(WEIGHTS, jax.NamedSharding(mesh, P())))
 
 
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_split_state_in_a_streamed_conditional(kind):
+    mesh, w = cpu_mesh((4, 1), kind, kind), jnp.array(WEIGHTS)
+    inputs = WEIGHTS[:3, :8] * np.float32([1, np.nan, 1])[:, None, None]
+    theirs = optax.apply_if_finite(ADAM, 3)
+    expected = train(step_of(loss, theirs), w, theirs.init(w), inputs)[0]
+    split = jax.NamedSharding(mesh, P(None, "x"))
+    tx = optax.apply_if_finite(jo.adamw(1e-2, eps=1e-3, sharding=split), 3)
+    w = jax.device_put(WEIGHTS, jax.NamedSharding(mesh, P()))
+    with jax.set_mesh(mesh):
+        actual = train(jo.streamed(step_of(loss, tx)), w, tx.init(w), inputs)[0]
+    assert_close(actual, expected, 1e-4)
+
+
 @pytest.mark.compiled
 def test_a_split_state_in_a_conditional_warns():
     w = h100.shaped((64, 64), spec=("x",), on=h100.mesh(2))
