@@ -1,9 +1,11 @@
 """Tunix's trainer with us, beside itself with optax and a float32 master."""
 
 import gc
+import itertools
+import resource
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import h100
@@ -21,6 +23,7 @@ from tunix.sft import peft_trainer
 import jax_offload as jo
 
 CONTEXT, VOCABULARY, CARD_BYTES = 1024, 32000, 0.9 * h100.DEVICE["device_memory_size"]
+WARM_UP = 4  # steps: two may compile, and Tunix lets the host run two ahead
 COMPACT = jo.Offload(moments="int8", remainder="bfloat16")
 
 
@@ -93,25 +96,34 @@ def _deepest(nbytes: Callable[[int], int]) -> tuple[int, int]:
 
 
 def _random(shapes: nnx.Module) -> nnx.Module:
+    """With ones for the norms' weights."""
     gc.collect()
-    key, device = jax.random.key(0, impl="rbg"), jax.devices()[0]
-    return jax.tree.map(
-        lambda x: jax.device_put(0.02 * jax.random.normal(key, x.shape, x.dtype), device), shapes
-    )
+    seeds = itertools.count()
+
+    def leaf(x: jax.ShapeDtypeStruct) -> jax.Array:
+        normal = jax.random.normal(jax.random.key(next(seeds), impl="rbg"), x.shape, x.dtype)
+        values = 0.02 * normal if x.ndim > 1 else jnp.ones_like(normal)
+        return jax.device_put(values, jax.devices()[0])
+
+    return jax.tree.map(leaf, shapes)
 
 
-def _seconds(way: str, shapes: nnx.Module, tokens: int, steps: int) -> float:
-    """The median step of Tunix's own loop, after two to warm up."""
-    model, times, rng = _random(shapes), [], np.random.default_rng(0)
+def _train(way: str, shapes: nnx.Module, tokens: int, steps: int) -> tuple[np.ndarray, float]:
+    """Tunix's own loop on one batch: its losses, and its median step once the queue is full."""
+    batch = np.random.default_rng(0).integers(VOCABULARY, size=(tokens // CONTEXT, CONTEXT))
+    trainer, times = _trainer(way, _random(shapes)), []
+    # With no mesh Tunix leaves its counters uncommitted, and then compiles the step twice.
+    for counter in (trainer.optimizer.step, trainer.grad_accumulator.denom):
+        counter.set_value(jax.device_put(counter.get_value(), jax.devices()[0]))
 
-    def batches() -> Any:
-        for _ in range(steps + 3):
-            jax.block_until_ready(nnx.state(model))
+    def batches() -> Iterator[np.ndarray]:
+        for _ in range(steps):
             times.append(time.perf_counter())
-            yield rng.integers(VOCABULARY, size=(tokens // CONTEXT, CONTEXT), dtype=np.int32)
+            yield batch.astype(np.int32)
 
-    _trainer(way, model).train(batches())
-    return statistics.median(np.diff(times)[2:])
+    trainer.train(batches())
+    losses = trainer.metrics_logger.get_metric_history("", "loss", "train")
+    return losses, statistics.median(np.diff(times)[WARM_UP:])
 
 
 def tunix_largest(width: int = 4096, tokens: int = 4096) -> None:
@@ -126,29 +138,27 @@ def tunix_largest(width: int = 4096, tokens: int = 4096) -> None:
 
 
 def tunix_trains(
-    layers: Sequence[int] = (19, 83), width: int = 4096, tokens: int = 4096, steps: int = 6
+    cases: Sequence[tuple[str, int]] = (("optax", 19), ("ours", 19), ("ours", 83)),
+    width: int = 4096,
+    tokens: int = 4096,
+    steps: int = 10,
 ) -> None:
-    """The models that `tunix_largest` finds, on one batch, in a loop that never waits."""
-    batch = np.random.default_rng(0).integers(VOCABULARY, size=(tokens // CONTEXT, CONTEXT))
-    title = f"{steps} steps of {tokens:,} tokens"
-    table = Table(title, "Way", "Layers", "G parameters", "First loss", "Last loss")
-    for way, depth in zip(WAYS, layers, strict=True):
-        shapes = _model(depth, width)
-        size = optax.tree.size(shapes)
-        losses = _losses(way, shapes, [batch.astype(np.int32)] * steps)
-        table.row(way, depth, f"{size / 1e9:.2f}", f"{losses[0]:.4f}", f"{losses[-1]:.4f}")
-
-
-def _losses(way: str, shapes: nnx.Module, batches: Sequence[np.ndarray]) -> Sequence[float]:
-    trainer = _trainer(way, _random(shapes))
-    trainer.train(batches)
-    return trainer.metrics_logger.get_metric_history("", "loss", "train")
+    """The depths that `tunix_largest` finds, and ours at optax's depth to compare the losses."""
+    columns = "Way", "Layers", "G parameters", "s", "Losses", "Link GB/s"
+    table = Table(f"{steps} steps on one batch of {tokens:,} tokens", *columns)
+    for way, layers in cases:
+        shapes = _model(layers, width)
+        losses, seconds = _train(way, shapes, tokens, steps)
+        size, listed = optax.tree.size(shapes) / 1e9, ", ".join(f"{x:.3f}" for x in losses)
+        table.row(way, layers, f"{size:.2f}", f"{seconds:.3f}", listed, link.measure())
+    host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(f"\nThe process held at most {host / 1e9:.1f} GB of host memory.")
 
 
 def tunix_speed(layers: int = 8, width: int = 4096, tokens: int = 32768) -> None:
     shapes = _model(layers, width)
     size, before = optax.tree.size(shapes), link.measure()
-    seconds = {way: _seconds(way, shapes, tokens, 5) for way in WAYS}
+    seconds = {way: _train(way, shapes, tokens, 10)[1] for way in WAYS}
     rates = link.mean(before, link.measure())
     table = Table(
         f"{size / 1e9:.2f} G parameters, {tokens:,} tokens; link {rates} GB/s",
