@@ -30,8 +30,13 @@ from jax_offload import _native
 from jax_offload._core import simulator
 from jax_offload._state import orbax
 
-# Two scripts, and tests that need environments of their own.
-collect_ignore = ["tests/fused/rank.py", "tests/fused/two_processes.py", "tests/trainers"]
+# Scripts, and tests that need environments of their own. Sphinx's would hide the GPU from children.
+collect_ignore = [
+    "docs/conf.py",
+    "tests/fused/rank.py",
+    "tests/fused/two_processes.py",
+    "tests/trainers",
+]
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")  # or a GPU keeps ten bits

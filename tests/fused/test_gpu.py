@@ -173,6 +173,11 @@ def test_overlap_changes_no_bit_whatever_the_delays(loop, mode, accumulate):
     assert_same_bits(loop(jo.adamw(1e-4, accumulate=accumulate, offload=mode)), expected)
 
 
+def test_the_tests_child_processes_use_the_gpu():
+    """A module that pytest collects could hide it from them, and most would still pass."""
+    assert python("print(jax.default_backend())").stdout == "gpu\n"
+
+
 @pytest.mark.parametrize("loop", ["overlapped", "pipelined"])
 def test_without_its_waits_that_comparison_fails(loop):
     """In a process of its own, since the race may write to memory that has been given away."""
