@@ -1,7 +1,8 @@
 """Traces a function of any pytrees, as frameworks pass them, into a jaxpr of its arrays."""
 
+import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,10 @@ _ARGUMENTS = (
     "Weights in host memory must be arguments of the function that jax_offload.streamed wraps, "
     "and this one closes over some."
 )
+NEW_STATE = (
+    "An optimizer's state is in host memory, and a streamed step cannot mix it with a new state or "
+    "with other arrays, as a reset in a lax.cond or jnp.where does. Call tx.init between steps."
+)
 
 
 class Traced(NamedTuple):
@@ -28,6 +33,18 @@ class Traced(NamedTuple):
 def _is_array(leaf: Leaf) -> bool:
     """A NumPy scalar that gets past jit is one of its static arguments."""
     return isinstance(leaf, jax.Array | np.ndarray | jax.Ref | jax.core.Tracer)
+
+
+@contextlib.contextmanager
+def noting_causes(*causes: str) -> Iterator[None]:
+    """JAX's error for operands in two memories names only their types."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if re.search("memory.space|<host>", str(error)):
+            for cause in causes:
+                error.add_note(f"Perhaps this is the cause. {cause}")
+        raise
 
 
 def trace(function: Callable[..., PyTree], args: Sequence[PyTree], names: Sequence[str]) -> Traced:
@@ -50,12 +67,8 @@ def trace(function: Callable[..., PyTree], args: Sequence[PyTree], names: Sequen
     types = [
         jax.typeof(x) if is_ref(x) else jax.typeof(x).update(memory_space=DEVICE) for x in arrays
     ]
-    try:
+    with noting_causes(_ARGUMENTS, NEW_STATE):
         jaxpr = jax.make_jaxpr(flat)(*types)
-    except (TypeError, ValueError) as error:
-        if re.search("memory.space|<host>", str(error)):
-            error.add_note(f"Perhaps this is the cause. {_ARGUMENTS}")
-        raise
     if any(not is_ref(x) and is_on_host(x) for x in jaxpr.consts):
         raise ValueError(_ARGUMENTS)
     which, static_out, result_structure = returned

@@ -17,7 +17,14 @@ from jax_offload._core.types import Arrays, PyTree
 from jax_offload._core.warnings import warn
 from jax_offload._fused.primitive import step_p
 from jax_offload._memory.transfer import copy_start_p
-from jax_offload._streamed.arguments import Traced, refusing_changes, trace, with_nnx_updates
+from jax_offload._streamed.arguments import (
+    NEW_STATE,
+    Traced,
+    noting_causes,
+    refusing_changes,
+    trace,
+    with_nnx_updates,
+)
 from jax_offload._streamed.rewrite import Rewriter
 
 P = ParamSpec("P")
@@ -116,7 +123,8 @@ def _run(rewriter: Rewriter, traced: Traced, arguments: Arrays) -> Arrays:
         None if has_state and jnp.issubdtype(x.dtype, jnp.unsignedinteger) else path
         for x, path in zip(arguments, traced.paths, strict=True)
     ]
-    jaxpr = jax.make_jaxpr(lambda *xs: rewriter.evaluate(traced.jaxpr, xs, names))(*arguments)
+    with noting_causes(NEW_STATE):
+        jaxpr = jax.make_jaxpr(lambda *xs: rewriter.evaluate(traced.jaxpr, xs, names))(*arguments)
     findings = rewriter.findings
     trains = has_state or any(map(is_transposed, equations))
     parks_already = any(eqn.primitive is copy_start_p for eqn in equations)

@@ -28,6 +28,10 @@ def halved(tx, grads, state, params):
     return tx.update(optax.tree.scale(0.5, grads), state, params)
 
 
+def times_zero(x):
+    return x * x.dtype.type(0)
+
+
 def nested(tx, k, *args):
     return jax.lax.cond(k > 0, lambda *xs: jax.lax.cond(k % 2, tx.update, idle, *xs), idle, *args)
 
@@ -40,9 +44,14 @@ UPDATES = {
     "two of three": lambda tx, k, *xs: jax.lax.switch(
         k, [tx.update, idle, functools.partial(halved, tx)], *xs
     ),
-    "or a new state": lambda tx, k, *xs: jax.lax.cond(
-        k > 1, tx.update, lambda g, s, p: idle(g, optax.tree.zeros_like(s), p), *xs
+    "or a changed state": lambda tx, k, *xs: jax.lax.cond(
+        k > 1, tx.update, lambda g, s, p: idle(g, jax.tree.map(times_zero, s), p), *xs
     ),
+}
+RESETS = {
+    "init": lambda tx, k, s, p: jax.lax.cond(k > 1, lambda: s, lambda: tx.init(p)),
+    "zeros": lambda tx, k, s, p: jax.lax.cond(k > 1, lambda x: x, optax.tree.zeros_like, s),
+    "where": lambda tx, k, s, p: optax.tree.where(k > 1, s, optax.tree.zeros_like(s)),
 }
 
 
@@ -107,12 +116,26 @@ def test_the_callers_own_skip_still_counts():
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("name", ["one branch", "closed over", "nested", "twice"])
-def test_the_state_is_updated_in_place(name):
+@pytest.mark.parametrize("name", UPDATES)
+def test_the_state_is_updated_in_place_if_one_branch_changes_it(name):
     tx, shapes = jo.adamw(1e-2), MODEL.shapes(8, 256)
     program = compiled(branching(name, tx), tx, shapes)
-    h100.assert_in_place(program, h100.state_for(tx, h100.like(shapes)))
-    assert jo.explain(program).in_place
+    assert jo.explain(program).in_place == (program.memory_analysis().host_temp_size_in_bytes == 0)
+    if name not in ("two of three", "or a changed state"):
+        h100.assert_in_place(program, h100.state_for(tx, h100.like(shapes)))
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("name", RESETS)
+def test_a_reset_in_the_step_is_refused_with_its_cause(name):
+    tx = jo.adamw(1e-2)
+
+    def update(grads, state, params, *, k):
+        return tx.update(grads, RESETS[name](tx, k, state, params), params)
+
+    step = step_of(MODEL.loss, tx._replace(update=update), lambda _, tokens: {"k": tokens[0]})
+    with pytest.raises((TypeError, ValueError), match=r"Call tx\.init between steps"):
+        compiled(step, tx, MODEL.shapes(8, 256))
 
 
 @pytest.mark.compiled
