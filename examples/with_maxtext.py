@@ -25,7 +25,7 @@ REFUSED = {
 }
 
 _get_optimizer, _train_step = optimizers.get_optimizer, train.train_step
-_named_shardings = sharding.nnx_construct_named_sharding
+_named_shardings, _add_data = sharding.nnx_construct_named_sharding, sharding.add_data_to_sharding
 _params_shardings = sharding.maybe_update_params_sharding_with_opt
 
 
@@ -39,7 +39,7 @@ def get_optimizer(config: Any, schedule: optax.Schedule, model: nnx.Module, **kw
 
     def of_state(path: jax.tree_util.KeyPath, p: jax.ShapeDtypeStruct) -> jax.NamedSharding:
         if config.shard_optimizer_over_data:
-            return sharding.add_data_to_sharding(p.sharding.mesh, path, p, p.sharding)
+            return _add_data(p.sharding.mesh, path, p, p.sharding)
         return p.sharding
 
     split = jax.tree.map_with_path(of_state, nnx.state(model, nnx.Param))
@@ -66,6 +66,11 @@ def named_shardings(shapes: nnx.State, mesh: jax.sharding.Mesh) -> nnx.State:
     return jax.tree.map(place, shapes, _named_shardings(shapes, mesh))
 
 
+def add_data(mesh: Any, path: Any, shape: Any, named: jax.NamedSharding) -> jax.NamedSharding:
+    """For ZeRO-1, MaxText would name device memory again. Our state is split already."""
+    return named if named.memory_kind == "pinned_host" else _add_data(mesh, path, shape, named)
+
+
 def params_shardings(_: Any, shardings: nnx.State) -> tuple[nnx.State, nnx.State]:
     """For ZeRO-1, MaxText would split the weights as optax's `mu` is. Here they stay whole."""
     return _params_shardings(types.SimpleNamespace(shard_optimizer_over_data=False), shardings)
@@ -79,7 +84,7 @@ def train_step(*args: Any) -> Any:
 def install() -> None:
     jo.register_with_orbax()
     optimizers.get_optimizer, train.train_step = get_optimizer, train_step
-    sharding.nnx_construct_named_sharding = named_shardings
+    sharding.nnx_construct_named_sharding, sharding.add_data_to_sharding = named_shardings, add_data
     sharding.maybe_update_params_sharding_with_opt = params_shardings
 
 

@@ -4,6 +4,9 @@ import os
 import sys
 from unittest import mock
 
+# A GPU would sum an embedding's gradient in another order in each run.
+os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops=true"
+
 import jax
 import numpy as np
 import pytest

@@ -36,6 +36,7 @@ TINY = {
     "hardware": "gpu" if ON_GPU else "cpu",
     "attention": "dot_product",
     "dtype": "float32",
+    "matmul_precision": "highest",  # or a GPU keeps ten bits
     "base_emb_dim": 64,
     "base_mlp_dim": 128,
     "base_num_query_heads": 4,
@@ -78,6 +79,7 @@ def installed():
             (optimizers, "get_optimizer"),
             (train, "train_step"),
             (sharding, "nnx_construct_named_sharding"),
+            (sharding, "add_data_to_sharding"),
             (sharding, "maybe_update_params_sharding_with_opt"),
         ]:
             stack.enter_context(mock.patch.object(owner, name, getattr(owner, name)))
@@ -124,7 +126,8 @@ def test_its_checkpoint_resumes_to_the_same_bits(name, tmp_path):
 
 @pytest.mark.compiled
 @pytest.mark.parametrize(
-    ("devices", "name"), [(1, "plain"), (8, "plain"), (8, "zero_1"), (8, "explicit"), (8, "spikes")]
+    ("devices", "name"),
+    [(1, "plain"), (1, "zero_1"), (8, "plain"), (8, "zero_1"), (8, "explicit"), (8, "spikes")],
 )
 @installed()
 @mock.patch.object(with_maxtext, "CLIP_BY_LAYER", 1.0)
