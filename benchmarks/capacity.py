@@ -1,7 +1,6 @@
 """The largest models that fit one 80 GB card."""
 
 import dataclasses
-import resource
 import statistics
 import time
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import jax
 import optax
 import transformer
-from harness import Table, resident_bytes, stock_recipe
+from harness import Table, peak_resident_bytes, resident_bytes, stock_recipe
 from training import OPTIONS, Case, compile_all
 
 import jax_offload as jo
@@ -44,10 +43,7 @@ def ten_steps(table: Table, model: transformer.Model, step: Any, params: Any, st
     table.row(f"Tokens a second, at {TOKENS:,} a step", f"{speed:,.0f}")
     table.row("Model FLOP utilisation", f"{speed * flops / H100_FLOPS:.1%}")
     table.row("Peak device memory", f"{device / 1e9:.1f} GB")
-    table.row(
-        "Peak host memory",
-        f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB",
-    )
+    table.row("Peak host memory", f"{peak_resident_bytes() / 1e9:.1f} GB")
 
 
 def small_card() -> None:

@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 import itertools
-import resource
 
 import jax
 import jax.numpy as jnp
+from harness import peak_resident_bytes
 from scanned_llama import LLAMA_3_70B, QWEN_25_32B, Llama, Params
 from streamed import Case, Report, Run, compile_all, gradient_seconds, init, lower_gradient
 
@@ -53,8 +53,7 @@ def _train(title: str, cases: dict[Case, int]) -> None:
     changed = jnp.concatenate([before[name] != after[name] for name in before])
     print(f"\nLosses: {' '.join(f'{x:.2f}' for x in run.losses)}")
     print(f"\nLayers of matrices that changed: {int(changed.sum())} of {changed.size}")
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(f"\nPeak host memory: {peak / 1e9:.1f} GB")
+    print(f"\nPeak host memory: {peak_resident_bytes() / 1e9:.1f} GB")
 
 
 def cases_32b(model: Llama = QWEN_25_32B, tokens: int = 16384) -> dict[Case, int]:

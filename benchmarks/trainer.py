@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import resource
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +15,7 @@ import numpy as np
 import optax
 import with_tunix
 from flax import nnx
-from harness import Table
+from harness import Table, peak_resident_bytes
 from tunix.models.llama3 import model as llama
 from tunix.sft import peft_trainer
 
@@ -151,8 +150,7 @@ def tunix_trains(
         losses, seconds = _train(way, shapes, tokens, steps)
         size, listed = optax.tree.size(shapes) / 1e9, ", ".join(f"{x:.3f}" for x in losses)
         table.row(way, layers, f"{size:.2f}", f"{seconds:.3f}", listed, link.measure())
-    host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(f"\nThe process held at most {host / 1e9:.1f} GB of host memory.")
+    print(f"\nThe process held at most {peak_resident_bytes() / 1e9:.1f} GB of host memory.")
 
 
 def tunix_speed(layers: int = 8, width: int = 4096, tokens: int = 32768) -> None:
