@@ -27,7 +27,7 @@ from jax_offload._transforms.jit_calls import (
     positional_names,
     showing_static,
 )
-from jax_offload._transforms.jit_moves import has_room, prepared
+from jax_offload._transforms.jit_moves import has_room, prepared, recover
 from jax_offload._transforms.jit_programs import Program, Settings
 from jax_offload._transforms.schedule import Schedule
 from jax_offload._transforms.streamed import streamed
@@ -68,7 +68,7 @@ def jit(
       options_of_jax_jit: such as `donate_argnums`. Only what is donated can move.
 
     Raises:
-      MemoryError: before anything is donated, if the step cannot fit.
+      MemoryError: if the step cannot fit. The same arguments can then be given again.
 
     Example:
       >>> tx, layers = jo.adam(0.25), [jnp.ones(4), jnp.ones(4)]
@@ -188,6 +188,7 @@ class Jitted(Generic[P, T]):
             return found.args[0]
 
     def _run(self, step: Callable[..., PyTree], call: Call) -> PyTree:
+        recover(call)
         program = None if call.has_tracers else self._ready_for(key := call.exact_key())
         if program and has_room(program):
             return program.run(call.args, call.kwargs, call.leaves)

@@ -5,6 +5,7 @@ XLA would find that room missing only once the arguments were donated, and the r
 
 import collections
 import math
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,8 +18,22 @@ from jax_offload._memory import capacity, compaction, pinned, ranks
 from jax_offload._memory.compaction import Pool
 from jax_offload._memory.sizes import spell
 from jax_offload._schedule.budget import DoesNotFit
-from jax_offload._transforms.jit_calls import is_pinned
+from jax_offload._transforms.jit_calls import Call, is_pinned
 from jax_offload._transforms.jit_programs import Program
+
+# What a call had moved when it failed, by the identity of each deleted original while that lives.
+_copies: dict[int, jax.Array] = {}
+
+
+def recover(call: Call) -> None:
+    """Puts their copies in the place of arguments that a failed call had moved."""
+    if _copies:
+        call.leaves = [_latest(x) for x in call.leaves]
+        call.args, call.kwargs = call.structure.unflatten(call.leaves)
+
+
+def _latest(leaf: Leaf) -> Leaf:
+    return _latest(_copies[id(leaf)]) if id(leaf) in _copies else leaf
 
 
 def has_room(program: Program) -> bool:
@@ -30,7 +45,7 @@ def prepared(program: Program, leaves: Sequence[Leaf]) -> tuple[Program, list[Le
     """The arguments in their places, and the program, or a smaller one if only that has room.
 
     If all are in their places, as in a run that is under way, none is touched. Otherwise each old
-    array is deleted once it has been copied.
+    array is deleted once it has been copied. If anything fails after that, `recover` has the copy.
     """
     wanted = [x.memory_kind == "pinned_host" for x in program.places]
     moves = {k: wanted[k] for k, x in enumerate(leaves) if is_pinned(x) != wanted[k]}
@@ -39,8 +54,9 @@ def prepared(program: Program, leaves: Sequence[Leaf]) -> tuple[Program, list[Le
     pool = Pool.of(program.device) if program.on_gpu else None
     widest = pool.widest_gap(_free_to_move(program, leaves).values()) if pool else math.inf
     program = _within(program, widest)
-    placed = _moved(program, leaves, moves)
+    placed = list(leaves)
     try:
+        _move(program, placed, moves)
         if pool:
             free = _free_to_move(program, placed)
             movable = {k: x for k, x in free.items() if x.is_fully_addressable}
@@ -48,8 +64,15 @@ def prepared(program: Program, leaves: Sequence[Leaf]) -> tuple[Program, list[Le
             copies = compaction.make_room(pool, nbytes, movable)
             placed = [copies.get(k, x) for k, x in enumerate(placed)]
         return _within(program, _room_now(program, pool)), placed
-    except Exception as error:
-        error.add_note("The donated arguments had been moved, so make or restore them again.")
+    except BaseException as error:
+        for old, copy in zip(leaves, placed, strict=True):
+            if isinstance(old, jax.Array) and old.is_deleted() and copy is not old:
+                _copies[id(old)] = copy
+                weakref.finalize(old, _copies.pop, id(old), None)
+        error.add_note(
+            "Nothing is lost. Arguments that had been moved look deleted to JAX, but every "
+            "function under jax_offload.jit still takes them."
+        )
         raise
 
 
@@ -94,8 +117,8 @@ def _free_to_move(program: Program, leaves: Sequence[Leaf]) -> dict[int, jax.Arr
     }
 
 
-def _moved(program: Program, leaves: Sequence[Leaf], to_host: dict[int, bool]) -> list[Leaf]:
-    leaves, places, types = list(leaves), program.places, program.types
+def _move(program: Program, leaves: list[Leaf], to_host: dict[int, bool]) -> None:
+    places, types = program.places, program.types
     gains = {
         k: (1 if x else -1) * addressable_bytes(types[k].shape, types[k].dtype, places[k])
         for k, x in to_host.items()
@@ -122,4 +145,3 @@ def _moved(program: Program, leaves: Sequence[Leaf], to_host: dict[int, bool]) -
             turn = [queue.pop() for _ in queue[: pinned.THREADS]]
             balance += sum(gains[k] for k in turn)
             list(threads.map(move, turn))
-    return leaves

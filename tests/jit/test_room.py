@@ -1,15 +1,19 @@
 """A step's temporaries need their room in one piece, in a pool that other arrays may split."""
 
+import gc
 import math
+import weakref
 
 import jax
 import numpy as np
 import optax
 import pytest
-from helpers import ON_GPU, assert_close, python
+from flax import nnx
+from helpers import ON_GPU, assert_close, on_host, python
 
 import jax_offload as jo
 from jax_offload._memory import compaction
+from jax_offload._transforms import jit_moves
 
 X = np.random.default_rng(0).standard_normal((32, 64, 32), np.float32)
 LAYERS = list(0.1 * np.random.default_rng(1).standard_normal((12, 32, 32), np.float32))
@@ -131,6 +135,60 @@ def test_if_no_plan_fits_the_piece_the_run_can_go_on_once_there_is_room(leave):
     args = step(*args, x=X)
     assert temporaries(step, args) == before
     assert_close(args[0], by_optax(2), 1e-4)
+
+
+def after_a_failed_move(leave):
+    """The step is planned for weights on the device, and is given them on the host."""
+    step, (layers, state) = begin(optax.adamw, jo.jit)
+    step.plan(layers, state, x=X)
+    layers = on_host(layers)
+    leave(256)
+    with pytest.raises(MemoryError, match="No plan fits"):
+        step(layers, state, x=X)
+    leave(math.inf)
+    assert all(w.is_deleted() for w in layers)
+    return step, layers, state
+
+
+def test_nor_are_arguments_lost_that_the_call_had_moved(leave):
+    step, layers, state = after_a_failed_move(leave)
+    np.testing.assert_array_equal(jo.jit(lambda x: x)(layers), LAYERS)
+    assert_close(step(*step(layers, state, x=X), x=X)[0], by_optax(2), 1e-4)
+
+
+def test_their_copies_go_with_them(leave):
+    _, layers, _ = after_a_failed_move(leave)
+    copy = weakref.ref(jit_moves._latest(layers[0]))
+    assert not copy().is_deleted()
+    del layers
+    gc.collect()
+    assert copy() is None
+
+
+def test_a_model_whose_move_is_interrupted_twice_is_whole(monkeypatch):
+    class Model(nnx.Module):
+        def __init__(self, layers):
+            self.layers = nnx.List(map(nnx.Param, layers))
+
+    @jo.jit(donate_argnums=0)
+    def double(model):
+        for w in model.layers:
+            w[...] = 2 * w[...]
+
+    def move_half(program, leaves, moves, move=jit_moves._move):
+        move(program, leaves, dict(list(moves.items())[::2]))
+        raise KeyboardInterrupt
+
+    double.plan(Model(jax.device_put(LAYERS)))
+    model = Model(on_host(jax.device_put(LAYERS)))
+    with monkeypatch.context() as patch:
+        patch.setattr(jit_moves, "_move", move_half)
+        for left in 6, 3:
+            with pytest.raises(KeyboardInterrupt):
+                double(model)
+            assert sum(not w.get_value().is_deleted() for w in model.layers) == left
+    double(model)
+    np.testing.assert_array_equal([w[...] for w in model.layers], 2 * np.array(LAYERS))
 
 
 def in_a_pool_of_2_gb(code):
