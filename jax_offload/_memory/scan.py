@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from jax_offload._core.abi import Direction
 from jax_offload._core.barriers import barrier
@@ -28,6 +29,10 @@ from jax_offload._memory.transfer import (
     only_if,
     placeholders,
 )
+
+# XLA copies a stack that is still needed before a loop that overwrites it. If it inlined a loop of
+# one turn, that copy could come between a store's start and its wait.
+_STAYS_A_LOOP = {"skip-simplify-while-loops_trip-count-one": "true"}
 
 
 class Order(NamedTuple):
@@ -287,5 +292,6 @@ def scan_layers(
         return (index + order.step, carry, states), y
 
     loop = jnp.int32(order.first), carry, [mover.initial(order) for mover in movers]
-    (_, carry, states), ys = jax.lax.scan(body, loop, xs, order.length, order.reverse)
+    with set_xla_metadata(**_STAYS_A_LOOP if order.length == 1 else {}):
+        (_, carry, states), ys = jax.lax.scan(body, loop, xs, order.length, order.reverse)
     return carry, [m.final(state, order) for m, state in zip(movers, states, strict=True)], ys

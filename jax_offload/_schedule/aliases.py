@@ -7,19 +7,13 @@ from jax_offload._graph.dataflow import Dataflow, Node, Value
 from jax_offload._graph.kinds import Kind
 from jax_offload._schedule import nested
 from jax_offload._schedule.costs import Costs
-from jax_offload._schedule.homes import is_alike, matched
+from jax_offload._schedule.homes import is_alike, matched, root_of
 from jax_offload._schedule.units import LoopNode
 
 
 def _is_array(value: Value) -> bool:
     """Rather than a scalar or a token."""
     return getattr(value.aval, "ndim", 0) > 0
-
-
-def root_of(value: Value, olds: Mapping[Value, Value]) -> Value:
-    while value in olds:
-        value = olds[value]
-    return value
 
 
 def find_olds(

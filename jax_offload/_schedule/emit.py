@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from jax_offload._core.abi import Direction
 from jax_offload._core.barriers import barrier, zeros_after
-from jax_offload._core.compat import is_on_host, is_ref, scan_sections
+from jax_offload._core.compat import HOST, is_on_host, is_ref, scan_sections
 from jax_offload._core.jaxprs import in_context_of
 from jax_offload._core.types import Arrays
 from jax_offload._graph.dataflow import Environment, Node, Value
@@ -82,6 +82,9 @@ class Emitter:
         heavy = (
             k for k, x in enumerate(plan.stages) if not step.stages.heavy.keys().isdisjoint(x.nodes)
         )
+        fetches = sorted(plan.timeline.fetches, key=lambda copy: copy.end)
+        self.last_fetch = {x: copy.end for copy in fetches for x in copy.values}
+        self.heirs = collections.Counter(step.olds.values())
         self.last_heavy = max(heavy, default=0)
 
     def run(self, arguments: Sequence[jax.Array]) -> Arrays:
@@ -198,8 +201,18 @@ class Emitter:
         """Whether its host array is a stack of one, as that of a parked value is."""
         return self.host[value].ndim > value.aval.ndim
 
+    def _is_home_needed(self, value: Value) -> bool:
+        """After this value's store. XLA would then copy it between that store's start and wait."""
+        old, results = self.step.olds[value], self.step.results
+        is_for_another = self.heirs[old] > 1 and value not in results
+        is_fetched = self.last_fetch.get(old, -1) > self.boundary
+        return is_for_another or is_fetched or self.step.root(old) in results
+
     def _store(self, copy: Copy) -> None:
         self._await(copy.values)
+        for x in (x for x in copy.values if x not in self.host and self._goes_home(x)):
+            if self._is_home_needed(x):
+                self._write([x], [jax.device_put(self._on_device(x), HOST)], self.device)
         values = [x for x in copy.values if x not in self.host]
         homes = {
             x: self._as_it_is(self.step.olds[x], self.device) for x in values if self._goes_home(x)

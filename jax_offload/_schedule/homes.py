@@ -34,7 +34,11 @@ class Homes:
             ]
             taken = {*homes.old.values(), *replaced.values()}
             pairs = [
-                x for x in _candidates(demand, loop) if x[0] not in given and x[1] not in taken
+                (new, old)
+                for new, old in _candidates(demand, loop)
+                if new not in given and old not in taken
+                # A momentum that is on the device would follow its gradient to the host.
+                if not (new in plan.results and root_of(old, homes.old) in homes.tags)
             ]
             homes.old |= given
             homes.old |= matched(pairs, plan.results)
@@ -64,6 +68,12 @@ class Homes:
         for values in alike.values():
             olds = sorted((self.old[x] for x in values), key=lambda x: x.argument or 0)
             self.old.update(zip(values, olds, strict=True))
+
+
+def root_of(value: Value, olds: Mapping[Value, Value]) -> Value:
+    while value in olds:
+        value = olds[value]
+    return value
 
 
 def _is_free(demand: Demand, new: Value, old: Value | None) -> bool:
@@ -98,12 +108,15 @@ def matched(pairs: list[tuple[Value, Value]], results: set[Value]) -> dict[Value
 
 
 def _candidates(demand: Demand, loop: Loop) -> list[tuple[Value, Value]]:
-    """The `forerunners` that may be overwritten."""
+    """The `forerunners` that may be overwritten.
+
+    XLA copies host weights that are returned too, and so the new ones stay on the host.
+    """
     plan, ended = demand.plan, earlier([loop])
     return [
         (new, old)
         for new, old in forerunners(demand, loop)
-        if old not in plan.results
+        if (old not in plan.results or old in plan.on_host)
         and old not in plan.flow.closed_over
         and (old.source is None or old not in plan.stacks.weights)
         and (new in plan.results or all(use.unit in ended for use in demand.uses[old]))

@@ -237,5 +237,5 @@ def _warn_if_left_on_the_device(demand: Demand, homes: Homes, named: Mapping[Val
                 return warn(
                     f"The step returns what {described(new.source)} computes from {named[old]}, "
                     f"all {new.nbytes:,} bytes of it, in device memory. The host memory of those "
-                    "weights holds another result, or the old weights, which are returned too."
+                    "weights holds another result."
                 )

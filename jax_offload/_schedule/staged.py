@@ -11,10 +11,10 @@ from jax_offload._core.compat import HOST, scan_sections
 from jax_offload._graph.dataflow import Node, Value
 from jax_offload._graph.kinds import Kind
 from jax_offload._schedule import nested
-from jax_offload._schedule.aliases import find_olds, root_of
+from jax_offload._schedule.aliases import find_olds
 from jax_offload._schedule.costs import Costs, Step
 from jax_offload._schedule.demand import Demand
-from jax_offload._schedule.homes import Homes
+from jax_offload._schedule.homes import Homes, root_of
 from jax_offload._schedule.in_slices import slicing_for, state_of
 from jax_offload._schedule.leaves import LeafOperation
 from jax_offload._schedule.scan_bodies import Layer
@@ -211,6 +211,8 @@ class StagedStep:
             is_scanned = not self.remote.isdisjoint(node.inputs[first:])
             if nested.holds_a_step(node) or is_scanned or sum(sizes) > 2 * max(sizes):
                 return frozenset(node.inputs)
+        if node.name == "select_n" and self._opaque.issuperset(node.inputs[1:]):
+            return typed  # it picks between old and new state, as MultiSteps does
         stays = node.name == "device_put" and all(map(_is_typed_for_host, node.outputs))
         return typed.union(remote if stays else (), self._opaque.intersection(node.inputs))
 

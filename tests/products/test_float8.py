@@ -158,7 +158,8 @@ def test_a_loop_whose_weights_are_rounded_before_it_has_the_same_numbers(form):
     with mock.patch.object(hoisting, "_round", wraps=hoisting._round) as spy:
         actual = jo.jit(in_micro_batches(gradient_step(form)), matmuls=layers_only)(PARAMS, xs)
     losses, grads = zip(*(by_hand(PARAMS, x) for x in xs), strict=True)
-    assert error(actual, (np.stack(losses), jax.tree.map(lambda *x: sum(x), *grads))) < 4e-3
+    # A GPU's float8 sums have fewer bits, and an operand near a tie then rounds the other way.
+    assert error(actual, (np.stack(losses), jax.tree.map(lambda *x: sum(x), *grads))) < 8e-3
     assert spy.called == ("scan" not in form and form != "cond")
 
 

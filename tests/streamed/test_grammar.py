@@ -7,8 +7,10 @@ do it, and runs on the simulator, or on the GPU if there is one.
 
 import contextlib
 import functools
+import re
 import warnings
 
+import h100
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +21,16 @@ from helpers import ON_GPU, assert_close, simulated
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from operations import OPERATIONS, axes, chains, ramp, run
-from steps import LAYER_AXES, MODELS, SAVING, assert_same_run, batches, train, with_host_layers
+from steps import (
+    LAYER_AXES,
+    MODELS,
+    SAVING,
+    assert_same_run,
+    batches,
+    compiled,
+    train,
+    with_host_layers,
+)
 
 import jax_offload as jo
 
@@ -97,6 +108,7 @@ OPTIMIZERS = {
     "lamb": jo.lamb(1e-2, eps=1e-3),
     "a later link": optax.chain(jo.scale_by_adam(eps=1e-3), optax.scale(-1e-2)),
     "injected": optax.inject_hyperparams(jo.adam)(optax.linear_schedule(1e-2, 0, 9), eps=1e-3),
+    "optax's own": optax.sgd(0.1, momentum=0.9),
     "offloaded": jo.offloaded(optax.sgd(0.1, momentum=0.9)),
 }
 WRAPPERS = {
@@ -189,13 +201,10 @@ TRAINERS = dict(
 )
 
 
-def check_trainer(model, depth, optimizer, wrappers, fused, around, then, host, in_nnx, **options):
+def put_together(model, optimizer, wrappers, fused, around, then):
     tx = OPTIMIZERS[optimizer]
     for name in wrappers:
         tx = WRAPPERS[name](tx)
-    if model == "encoder and decoder":
-        depth += 1  # the decoder has a layer less
-    model = MODELS[model]
 
     def one_step(params, state, tokens):
         value, grads = jax.value_and_grad(model.loss)(params, tokens)
@@ -204,7 +213,12 @@ def check_trainer(model, depth, optimizer, wrappers, fused, around, then, host, 
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, value
 
-    step = then(around(one_step, model.loss), model.loss)
+    return then(around(one_step, model.loss), model.loss), tx
+
+
+def check_trainer(model, depth, optimizer, wrappers, fused, around, then, host, in_nnx, **options):
+    depth += model == "encoder and decoder"  # the decoder has a layer less
+    step, tx = put_together(model := MODELS[model], optimizer, wrappers, fused, around, then)
     params, tokens = model.init(depth=depth), batches(4)
     tokens[:, 0] = [2, 1, 4, 6]  # which `unless_odd` reads
     if in_nnx:
@@ -219,8 +233,7 @@ def check_trainer(model, depth, optimizer, wrappers, fused, around, then, host, 
             params = with_host_layers(params) if host and model.can_be_on_host else params
             actual = train(streamed, params, state, tokens)
     assert_same_run(actual, expected, 1e-4)
-    if then is not with_the_old_weights:
-        assert jax.tree.map(memory_of, actual[0]) == jax.tree.map(memory_of, params)
+    assert jax.tree.map(memory_of, actual[0]) == jax.tree.map(memory_of, params)
 
 
 def memory_of(x):
@@ -238,3 +251,42 @@ def test_a_few_trainers(**choices):
 @given(**TRAINERS)
 def test_any_trainer(**choices):
     check_trainer(**choices)
+
+
+def check_compiled(model, depth, optimizer, wrappers, fused, around, then, host, **options):
+    """The CPU backend has one memory, so it cannot show where XLA copies host arrays."""
+    depth += model == "encoder and decoder"
+    step, tx = put_together(model := MODELS[model], optimizer, wrappers, fused, around, then)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=jo.OffloadWarning)
+        host &= model.can_be_on_host
+        program = compiled(step, tx, model.shapes(depth), host=host, **options)
+    h100.assert_transfers_keep_their_buffers(program, has_some=False)
+    layouts = re.search(r"entry_computation_layout=(.*?)->(.*)", program.as_text()).groups()
+    given, returned = (re.findall(r"\w+\[[\d,]*\]\{[\d,]*:S\(5\)", x) for x in layouts)
+    assert (returned[: len(given)] if then is with_the_old_weights else returned) == given
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize(
+    "choices",
+    [
+        ("scanned", 3, "adamw", [], False, once, with_the_old_weights),
+        ("scanned", 3, "lamb", [], False, once, with_the_old_weights),
+        ("scanned", 3, "optax's own", ["a global clip"], False, once, once),
+        ("penalised", 1, "clipped", [], False, once, and_again),
+        ("unrolled", 2, "offloaded", ["apply_if_finite"], False, once, once),
+        ("scanned", 2, "offloaded", ["a global clip"], True, unless_odd, once),
+    ],
+)
+@pytest.mark.parametrize("runs", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_host_arrays_that_are_needed_after_their_update(choices, runs):
+    check_trainer(*choices, True, False) if runs else check_compiled(*choices, True)
+
+
+@pytest.mark.slow
+@pytest.mark.compiled
+@settings(max_examples=10)
+@given(**{name: x for name, x in TRAINERS.items() if name != "in_nnx"})
+def test_any_trainer_compiles_with_its_host_arrays_in_place(**choices):
+    check_compiled(**choices)
