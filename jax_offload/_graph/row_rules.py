@@ -106,16 +106,18 @@ def _random_bits(eqn: JaxprEqn) -> Iterator[Way]:
 
 
 def _attention(eqn: JaxprEqn) -> Iterator[Way]:
-    """Attention splits by rows or by heads, unless it has dropout, offsets or pages.
+    """Attention splits by rows or by heads, unless it has dropout or pages.
 
-    Dropout draws by position, and offsets or pages span the rows.
+    Dropout draws by position. With offsets it splits only by heads, since the statistics of all
+    rows' examples then follow each other with no gap.
     """
     shapes, is_backward = _operand_shapes(eqn), eqn.primitive.name == ATTENTION[1]
     (has_bias, has_bias_gradient), bias = eqn.params["variadic_args"], shapes[3]
-    if eqn.params["dropout_rate"] or not all(0 in shape for shape in shapes[6:10]):
+    if eqn.params["dropout_rate"] or not all(0 in shape for shape in shapes[8:10]):
         return
     heads = 2 if eqn.params["layout"] == _BTNH else 1
-    for axis, in_statistics in (0, 0), (heads, 1):
+    has_offsets = 0 not in shapes[6]
+    for axis, in_statistics in [(0, 0), (heads, 1)][has_offsets:]:
         in_bias = in_statistics if has_bias and bias[in_statistics] == shapes[0][axis] else None
         lengths = [0 if axis == 0 and 0 not in shape else None for shape in shapes[4:6]]
         operands = [axis, axis, axis, in_bias, *lengths, None, None, None, None]

@@ -153,6 +153,10 @@ class Costs:
             rate = _ATTENTION_RATE * keys / (keys + _SHORT_KEYS)
             # cuDNN sums the queries' gradient in float32, and has the keys' for every query head.
             scratch = 4 * self.nbytes(left) * is_backward
+            if (examples := node.inputs[6].aval.shape[-1] - 1) > 1:  # that a row may hold
+                # Each has a whole row's float32 sums. A row is taken to have half as many, with
+                # sizes so unlike that they cost twice what equal ones would.
+                scratch, flops = scratch * examples * 9 // 16, flops * min(1, 4 / examples)
         elif node.name == "dot_general":
             summed, batch = params["dimension_numbers"]
             flops = 2 * result.aval.size * math.prod(left.aval.shape[k] for k in summed[0])

@@ -103,7 +103,9 @@ class Job:
         if self.data.stop is not None:
             stops = tuple(dict.fromkeys([self.data.stop, *model.stop_tokens]))
             model = dataclasses.replace(model, stop_tokens=stops)
-        self.model, batches = model, self.data.batches
+        batches = self.data.batches
+        kernel = dataclasses.replace(model.kernel, most_examples=batches.most_examples)
+        self.model = dataclasses.replace(model, kernel=kernel)
         self.prompt = self.data.prompt(config.prompt) if config.prompt.strip() else batches.prompt()
         if not config.prompt.strip():  # the data's own may nearly fill the model's context
             config.sample = min(config.sample, max(0, model.context - len(self.prompt)))

@@ -73,6 +73,7 @@ class Recipe:
 
     def applied_to(self, model: Model) -> Model:
         kernel = Kernel.of(jax.devices()[0], self.deterministic)
+        kernel = dataclasses.replace(kernel, most_examples=model.kernel.most_examples)
         return dataclasses.replace(
             model,
             kernel=kernel if self.attention == "cudnn" else Kernel(),

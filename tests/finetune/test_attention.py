@@ -1,5 +1,6 @@
 """Attention's kernels and the delta rule, against NumPy. On a CPU, XLA stands in for cuDNN."""
 
+import dataclasses
 import functools
 from unittest import mock
 
@@ -8,8 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from budgets import memory_for
+from helpers import ON_GPU
 from hypothesis import strategies as st
 
+import jax_offload as jo
+from jax_offload._core import compat
 from jax_offload.finetune.models import delta_rule, kernels
 from jax_offload.finetune.models.kernels import Kernel, Sight
 from jax_offload.finetune.models.parts import Places
@@ -56,6 +61,31 @@ def test_cudnn_is_called_whole_or_in_deterministic_parts(
     np.testing.assert_allclose(found, reference(*qkv, examples, window), atol=1e-5)
 
 
+@hypothesis.given(seed=st.integers(0, 99), most=st.integers(1, CONTEXT))
+def test_cudnn_is_given_each_examples_offset_and_size(seed, most):
+    def one_by_one(q, k, v, *, q_seqlen, kv_seqlen, q_offsets, kv_offsets, scale, mask_type):
+        assert q_seqlen is kv_seqlen and q_offsets is kv_offsets and "CAUSAL" in mask_type.name
+        assert q_offsets.shape == (ROWS, most + 2) and (q_offsets[:, -1] == -1).all()
+        assert ((q_offsets[:, :-1] == -1) == (q_seqlen == -1)).all()
+        y = np.full(q.shape, np.nan, np.float32)
+        for row, example in np.argwhere(q_seqlen != -1):
+            first = int(q_offsets[row, example])
+            at = row, slice(first, first + int(q_seqlen[row, example]))
+            parts = (np.float32(x)[at] for x in (q, k, v))
+            y[at] = jax.nn.dot_product_attention(*parts, scale=scale, is_causal=True)
+        return y
+
+    rng = np.random.default_rng(seed)
+    qkv = [jnp.bfloat16(rng.normal(size=(ROWS, CONTEXT, n, WIDTH))) for n in (HEADS, 2, 2)]
+    examples = np.sort(rng.integers(1, most + 2, size=(ROWS, CONTEXT))) % (most + 1)  # 0 pads
+    with mock.patch.object(compat.fused_attention_stablehlo, "dot_product_attention", one_by_one):
+        sight = Sight(None, Places.packed(examples).starts)
+        found = Kernel(9.0, most_examples=most)(*qkv, 0.3, sight)
+    np.testing.assert_allclose(
+        found, reference(*qkv, examples, CONTEXT), atol=5e-3 if ON_GPU else 1e-5
+    )
+
+
 @pytest.mark.parametrize(
     ("kernel", "width", "context", "packed", "fuses"),
     [
@@ -91,6 +121,41 @@ def test_cudnn_gives_xlas_results_and_gradients(width, packed, window, determini
     compiled = jax.jit(run, static_argnums=0, compiler_options=options)
     for found, expected in zip(compiled(ours), compiled(Kernel()), strict=True):
         assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_tight", [False, True])
+@pytest.mark.parametrize(
+    ("width", "context", "most"), [(128, 1024, 9), (64, 510, 63), (96, 256, 2)]
+)
+def test_so_does_it_by_offsets_and_in_tiles(width, context, most, is_tight):
+    rng = np.random.default_rng(0)
+    qkv = [jnp.bfloat16(rng.normal(size=(4, context, n, width))) for n in (8, 2, 2)]
+    examples = np.sort(rng.integers(most + 1, size=(4, context)))
+    examples[1], examples[2] = 1, np.minimum(np.arange(context), most)  # one, and single tokens
+    weights = rng.normal(size=qkv[0].shape).astype(np.float32)
+
+    def gradient(kernel):
+        def loss(qkv, examples, weights):
+            y = kernel(*qkv, 0.05, Sight(None, Places.packed(examples).starts))
+            return jnp.sum(y * weights), y
+
+        return jax.grad(loss, has_aux=True)
+
+    kernel = dataclasses.replace(Kernel.of(jax.devices()[0]), most_examples=most)
+    if not kernel.takes_offsets(width):
+        pytest.skip("needs Hopper")
+    args = qkv, examples, weights
+    ours = jo.jit(
+        gradient(kernel), memory=memory_for(0.25, gradient(kernel), args) if is_tight else None
+    )
+    assert f'"max_seg_per_batch": {most + 1}' in ours.lower(*args).compile().as_text()
+    jnp.full(1 << 29, 255, "uint8").block_until_ready().delete()  # NaNs in the scratch memory
+    pairs = map(jax.tree.leaves, (ours(*args), jax.jit(gradient(Kernel()))(*args)))
+    for found, expected in zip(*pairs, strict=True):
+        found, expected = np.float32(found), np.float32(expected)
+        for row in range(4):
+            assert np.linalg.norm((found - expected)[row]) < 0.02 * np.linalg.norm(expected[row])
 
 
 def token_by_token(q, k, v, decay, rate, examples):

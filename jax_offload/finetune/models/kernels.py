@@ -1,7 +1,7 @@
 """The scores of causal attention and their product with the values, by XLA or by cuDNN.
 
-Packed examples are kept apart by a mask. cuDNN can take their offsets instead, but XLA then gives
-its gradient a whole row's scratch memory for each example that a row may hold.
+On Hopper, cuDNN takes the offsets of packed examples, and so each costs only its own length.
+Otherwise a mask keeps them apart, which takes over twice the time of a row with one example.
 """
 
 import dataclasses
@@ -11,7 +11,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_offload._core import compat
+
 MOST_SCORES = 1 << 29  # that one deterministic call holds, at two bytes each
+# XLA gives the gradient a whole row's scratch memory for each example that a row may hold.
+MOST_OFFSETS = 64
 
 
 class Sight(NamedTuple):
@@ -57,6 +61,16 @@ def _by_cudnn(scale: float, window: int | None, mask: jax.Array | None, qkv: Any
     )
 
 
+def _by_offsets(scale: float, starts: jax.Array, most: int, qkv: Any) -> jax.Array:
+    """No row has more than `most` examples, if its padding counts as one."""
+    is_first = starts == jnp.arange(starts.shape[1])[None]
+    numbers = jnp.cumsum(is_first, axis=1, dtype=jnp.int32)[:, None]
+    sizes = jnp.sum(numbers == jnp.arange(1, most + 1)[None, :, None], axis=2, dtype=jnp.int32)
+    # Some versions of cuDNN give wrong gradients where offsets meet grouped heads.
+    qkv = [jnp.repeat(x, qkv[0].shape[2] // x.shape[2], axis=2) for x in qkv]
+    return compat.attention_by_offsets(qkv, scale, sizes)
+
+
 def _largest_part(count: int, scores_of_one: int) -> int:
     most = max(1, min(count, MOST_SCORES // scores_of_one))
     return max(n for n in range(1, most + 1) if count % n == 0)
@@ -85,6 +99,7 @@ class Kernel:
 
     capability: float = 0.0  # the card's compute capability; 0 asks for XLA's everywhere
     deterministic: bool = False  # cuDNN's gradient then holds all the scores of a call
+    most_examples: int | None = None  # in any packed row, if that is known
 
     @classmethod
     def of(cls, device: Any, deterministic: bool = False) -> "Kernel":
@@ -99,6 +114,10 @@ class Kernel:
             return False
         return generation >= 8 and head_width <= widest and head_width % 8 == 0 and context > 1
 
+    def takes_offsets(self, head_width: int) -> bool:
+        is_few = self.most_examples is not None and self.most_examples < MOST_OFFSETS
+        return is_few and int(self.capability) == 9 and head_width <= 128 and not self.deterministic
+
     def __call__(
         self, q: jax.Array, k: jax.Array, v: jax.Array, scale: float, sight: Sight
     ) -> jax.Array:
@@ -108,6 +127,8 @@ class Kernel:
         if not (is_whole and self.fuses(width, context, packed)):
             return _by_xla(q, k, v, scale, sight)
         window = sight.window if sight.window and sight.window < context else None
+        if sight.starts is not None and not window and self.takes_offsets(width):
+            return _by_offsets(scale, sight.starts, (self.most_examples or 0) + 1, (q, k, v))
         attend = functools.partial(_by_cudnn, scale, window)
         mask = sight.mask(context, context) if packed else None
         return _in_parts(attend, mask, (q, k, v)) if self.deterministic else attend(mask, (q, k, v))
