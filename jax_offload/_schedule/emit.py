@@ -82,8 +82,7 @@ class Emitter:
         heavy = (
             k for k, x in enumerate(plan.stages) if not step.stages.heavy.keys().isdisjoint(x.nodes)
         )
-        fetches = sorted(plan.timeline.fetches, key=lambda copy: copy.end)
-        self.last_fetch = {x: copy.end for copy in fetches for x in copy.values}
+        self.last_reads = _last_reads(step, plan)
         self.heirs = collections.Counter(step.olds.values())
         self.last_heavy = max(heavy, default=0)
 
@@ -205,8 +204,8 @@ class Emitter:
         """After this value's store. XLA would then copy it between that store's start and wait."""
         old, results = self.step.olds[value], self.step.results
         is_for_another = self.heirs[old] > 1 and value not in results
-        is_fetched = self.last_fetch.get(old, -1) > self.boundary
-        return is_for_another or is_fetched or self.step.root(old) in results
+        is_read = self.last_reads.get(old, -1) > self.boundary
+        return is_for_another or is_read or self.step.root(old) in results
 
     def _store(self, copy: Copy) -> None:
         self._await(copy.values)
@@ -398,6 +397,14 @@ class Emitter:
                     self.pending.append(_Pending(started, values, end))
                     if end <= self.boundary or not started.update.pending:
                         self._finish(self.pending[-1:])
+
+
+def _last_reads(step: StagedStep, plan: Estimate) -> dict[Value, int]:
+    """The boundary after which nothing reads each value where it lives."""
+    reads = [(copy.end, copy.values) for copy in plan.timeline.fetches]
+    for end, stage in enumerate(plan.stages, 1):
+        reads += [(end, [*step.given(node, plan.choices)]) for node in stage.nodes]
+    return {x: end for end, values in sorted(reads, key=lambda x: x[0]) for x in values}
 
 
 def _can_tie(array: jax.Array) -> bool:
