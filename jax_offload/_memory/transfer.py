@@ -53,7 +53,7 @@ class Transfer(NamedTuple):
 NO_TRANSFER = Transfer(Direction.TO_DEVICE, "", 0, [], [], None, ())
 
 reserve_p, copy_start_p, copy_done_p = map(primitive, ["reserve", "copy_start", "copy_done"])
-placeholders_p = primitive("placeholders")
+placeholders_p, claim_p = primitive("placeholders"), primitive("claim")
 
 
 def reserve(
@@ -70,6 +70,14 @@ def reserve(
 def filled(stacks: Sequence[jax.Array]) -> list[jax.Array]:
     """The same stacks. Without a device_put in the jaxpr, jit ignores every memory space."""
     return [jax.device_put(x, HOST) if is_on_host(x) and can_be_put(x) else x for x in stacks]
+
+
+def claim(arrays: Arrays, after: jax.Array) -> Arrays:
+    """Host arrays that a store will overwrite whole, once `after`, an int32 scalar, exists.
+
+    If anything still needs an old one, XLA copies it here, and not between the start and the wait.
+    """
+    return claim_p.bind(*arrays, after, axes=(None,) * len(arrays))
 
 
 def copy_start(
@@ -281,6 +289,11 @@ def _attribute(axes: Axes) -> tuple[int, ...]:
     return tuple(-1 if axis is None else axis for axis in axes)
 
 
+def _call_claim(*operands: jax.Array, axes: Axes, on_gpu: bool = False) -> Arrays:
+    *arrays, after = operands
+    return [call("claim", [x], [after])[0] if on_gpu else x for x in arrays]
+
+
 def _our_placeholders(*operands: jax.Array, axes: Axes, **_: object) -> Arrays:
     return list(operands[len(axes) : -1])
 
@@ -294,6 +307,8 @@ def _roles(bound: Primitive, operands: int, params: dict[str, Any]) -> tuple[lis
     )
     if bound is reserve_p:
         return layers, stacks
+    if bound is claim_p:
+        return stacks, stacks
     if bound is copy_start_p:
         return [*stacks, *layers][: operands - 1], layers
     return [*stacks, *layers], layers if params["direction"] == Direction.TO_DEVICE else stacks
@@ -308,7 +323,7 @@ def _lower(
     **params: Any,
 ) -> Lowered:
     on_gpu, body = platform_in(ctx) == "cuda", functools.partial(ours, **params)
-    body = functools.partial(body, on_gpu=on_gpu) if bound is copy_start_p else body
+    body = functools.partial(body, on_gpu=on_gpu) if bound in (copy_start_p, claim_p) else body
     types_in: Sequence[Aval] = ctx.avals_in
     types_out: Sequence[Aval] = ctx.avals_out
     mesh = max((x.sharding.mesh for x in types_in), key=lambda mesh: mesh.size)
@@ -362,18 +377,20 @@ def _batch_transfer(
 
 
 placeholders_p.def_abstract_eval(_our_placeholders)
+claim_p.def_abstract_eval(_call_claim)
 _LOWERINGS: list[tuple[Primitive, Callable[..., Arrays], Callable[..., Arrays]]] = [
     (reserve_p, _empty_stack, xla_copies.reserve),
     (copy_start_p, _call_start, xla_copies.start),
     (copy_done_p, _call_done, xla_copies.done),
     (placeholders_p, _our_placeholders, xla_copies.placeholders),
+    (claim_p, _call_claim, _call_claim),
 ]
 for _bound, _ours, _xlas in _LOWERINGS:
     mlir.register_lowering(_bound, functools.partial(_lower, _bound, _ours, _xlas))
     lower_with_devices(_bound)
 batching.primitive_batchers[reserve_p] = _batch_reserve
-for _bound in (copy_start_p, copy_done_p, placeholders_p):
+for _bound in (copy_start_p, copy_done_p, placeholders_p, claim_p):
     batching.primitive_batchers[_bound] = functools.partial(_batch_transfer, _bound)
-for _bound in (reserve_p, copy_start_p, copy_done_p, placeholders_p):
+for _bound, *_ in _LOWERINGS:
     ad.primitive_jvps[_bound] = refuse_second_derivative
     accept_unreduced(_bound)

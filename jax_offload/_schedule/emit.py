@@ -16,13 +16,13 @@ import jax.numpy as jnp
 
 from jax_offload._core.abi import Direction
 from jax_offload._core.barriers import barrier, zeros_after
-from jax_offload._core.compat import HOST, is_on_host, is_ref, scan_sections
+from jax_offload._core.compat import is_on_host, is_ref, scan_sections
 from jax_offload._core.jaxprs import in_context_of
 from jax_offload._core.types import Arrays
 from jax_offload._graph.dataflow import Environment, Node, Value
 from jax_offload._graph.kinds import Kind
 from jax_offload._memory import placement
-from jax_offload._memory.transfer import Transfer, copy_done, copy_start, filled, reserve
+from jax_offload._memory.transfer import Transfer, claim, copy_done, copy_start, filled, reserve
 from jax_offload._schedule import in_slices, loops, nested, tiles
 from jax_offload._schedule.demand import Body
 from jax_offload._schedule.homes import Homes
@@ -82,8 +82,6 @@ class Emitter:
         heavy = (
             k for k, x in enumerate(plan.stages) if not step.stages.heavy.keys().isdisjoint(x.nodes)
         )
-        self.last_reads = _last_reads(step, plan)
-        self.heirs = collections.Counter(step.olds.values())
         self.last_heavy = max(heavy, default=0)
 
     def run(self, arguments: Sequence[jax.Array]) -> Arrays:
@@ -200,18 +198,8 @@ class Emitter:
         """Whether its host array is a stack of one, as that of a parked value is."""
         return self.host[value].ndim > value.aval.ndim
 
-    def _is_home_needed(self, value: Value) -> bool:
-        """After this value's store. XLA would then copy it between that store's start and wait."""
-        old, results = self.step.olds[value], self.step.results
-        is_for_another = self.heirs[old] > 1 and value not in results
-        is_read = self.last_reads.get(old, -1) > self.boundary
-        return is_for_another or is_read or self.step.root(old) in results
-
     def _store(self, copy: Copy) -> None:
         self._await(copy.values)
-        for x in (x for x in copy.values if x not in self.host and self._goes_home(x)):
-            if self._is_home_needed(x):
-                self._write([x], [jax.device_put(self._on_device(x), HOST)], self.device)
         values = [x for x in copy.values if x not in self.host]
         homes = {
             x: self._as_it_is(self.step.olds[x], self.device) for x in values if self._goes_home(x)
@@ -225,6 +213,9 @@ class Emitter:
                 reserve(x, 1) if tag else homes[value]
                 for value, x in zip(group, layers, strict=True)
             ]
+            if group and not tag:
+                layers, after = barrier((layers, self.zero))
+                stacks = claim(stacks, after)
             axes = (0 if tag else None,) * len(group)
             transfer = copy_start(
                 Direction.TO_HOST, 0, stacks, layers, after=self.zero, axes=axes, tag=tag
@@ -397,14 +388,6 @@ class Emitter:
                     self.pending.append(_Pending(started, values, end))
                     if end <= self.boundary or not started.update.pending:
                         self._finish(self.pending[-1:])
-
-
-def _last_reads(step: StagedStep, plan: Estimate) -> dict[Value, int]:
-    """The boundary after which nothing reads each value where it lives."""
-    reads = [(copy.end, copy.values) for copy in plan.timeline.fetches]
-    for end, stage in enumerate(plan.stages, 1):
-        reads += [(end, [*step.given(node, plan.choices)]) for node in stage.nodes]
-    return {x: end for end, values in sorted(reads, key=lambda x: x[0]) for x in values}
 
 
 def _can_tie(array: jax.Array) -> bool:

@@ -149,7 +149,7 @@ def test_so_does_it_by_offsets_and_in_tiles(width, context, most, is_tight):
     ours = jo.jit(
         gradient(kernel), memory=memory_for(0.25, gradient(kernel), args) if is_tight else None
     )
-    assert f'"max_seg_per_batch": {most + 1}' in ours.lower(*args).compile().as_text()
+    assert f"max_seg_per_batch\\22: {most + 1}" in ours.lower(*args).as_text()
     jnp.full(1 << 29, 255, "uint8").block_until_ready().delete()  # NaNs in the scratch memory
     pairs = map(jax.tree.leaves, (ours(*args), jax.jit(gradient(Kernel()))(*args)))
     for found, expected in zip(*pairs, strict=True):

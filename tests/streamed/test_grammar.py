@@ -261,6 +261,12 @@ def check_compiled(model, depth, optimizer, wrappers, fused, around, then, host,
         warnings.filterwarnings("ignore", category=jo.OffloadWarning)
         host &= model.can_be_on_host
         program = compiled(step, tx, model.shapes(depth), host=host, **options)
+        if optimizer == "offloaded":  # which also copies its state under a plain jit
+            params = h100.like(model.shapes(depth))
+            plain = h100.compile(
+                step, params, h100.state_for(tx, params), h100.shaped((8,), "int32")
+            )
+            h100.assert_transfers_keep_their_buffers(plain, has_some=False)
     h100.assert_transfers_keep_their_buffers(program, has_some=False)
     layouts = re.search(r"entry_computation_layout=(.*?)->(.*)", program.as_text()).groups()
     given, returned = (re.findall(r"\w+\[[\d,]*\]\{[\d,]*:S\(5\)", x) for x in layouts)
