@@ -8,6 +8,7 @@ import os
 import random
 import re
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -332,6 +333,7 @@ def test_a_soak_beside_evaluations_and_saves_is_flat_and_gives_a_quiet_runs_bits
     tx, copy = jo.adamw(1e-4, max_grad_norm=1.0), jax.jit(lambda p: jax.tree.map(jnp.copy, p))
     step = jax.jit(lambda p, s: fused_step(tx, p, s, grad(p, x)[1]), donate_argnums=(0, 1))
     published, evaluate, used = [start], jax.jit(gradient(scanned(jax.lax.scan))), []
+    evaluating = threading.Lock()
 
     def train(after_step):
         run = copy(start), tx.init(start)
@@ -339,29 +341,38 @@ def test_a_soak_beside_evaluations_and_saves_is_flat_and_gives_a_quiet_runs_bits
             after_step(count, run := step(*run))
         return snapshot(run)
 
-    def memory():
+    def evaluation():
+        with evaluating:
+            jax.block_until_ready(evaluate(published[0], x))
+        time.sleep(1e-4)  # or this thread could take the lock again and again
+
+    def memory(run):
+        """An evaluation that was under way would hold over 50 MB of the device."""
         manager.wait_until_finished()
-        gc.collect()
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        pinned = sum(x["bytes"] for x in jo.stats()["pinned"].values())
-        return resident, allocated_bytes(), pinned, jax.devices()[0].memory_stats()["bytes_in_use"]
+        with evaluating:
+            jax.block_until_ready(run)
+            gc.collect()
+            pages = int(Path("/proc/self/statm").read_text().split()[1])
+            pinned = sum(x["bytes"] for x in jo.stats()["pinned"].values())
+            device = jax.devices()[0].memory_stats()["bytes_in_use"]
+            return pages * os.sysconf("SC_PAGE_SIZE"), allocated_bytes(), pinned, device
 
     def busily(count, run):
         published[0] = copy(run[0]) if count % 50 == 0 else published[0]
         if count % 250 == 0:
             manager.save(count, args=ocp.args.StandardSave(run))
-        used.extend([memory()] if count % 1000 == 990 else [])
+        used.extend([memory(run)] if count % 1000 == 990 else [])
 
     expected = train(lambda *_: None)
     with ocp.CheckpointManager(
         tmp_path, options=ocp.CheckpointManagerOptions(max_to_keep=2)
     ) as manager:
-        with beside(lambda: jax.block_until_ready(evaluate(published[0], x))):
+        with beside(evaluation):
             assert_same_bits(train(busily), expected)
         manager.wait_until_finished()
         assert_same_bits(manager.restore(5000, args=ocp.args.StandardRestore(expected)), expected)
     print("resident, allocated, pinned and device bytes:", used)
-    # One state is 17 MB, and 12 were saved in between. An evaluation holds up to 20 MB. The
-    # resident size also counts the arenas that Orbax's many threads come to use.
+    # One state is 17 MB, and 12 were saved in between. The resident size also counts the arenas
+    # that Orbax's many threads come to use.
     grown = np.subtract(used[-1], used[1])
     assert (grown <= [64e6, 8e6, 0, 32e6]).all(), used
