@@ -15,7 +15,6 @@ import jax
 import jax.extend.source_info_util
 import numpy as np
 from jax._src import config, dispatch, distributed, effects, xla_bridge
-from jax._src.cudnn import fused_attention_stablehlo
 from jax._src.interpreters.mlir import lower_with_sharding_in_types
 from jax.extend.core import (
     ClosedJaxpr,
@@ -50,29 +49,6 @@ def can_constrain_layout(x: Leaf) -> bool:
 def is_tracing() -> bool:
     """Whether operations are being recorded into a program, as under jit, and not run."""
     return isinstance(jax.device_put(0), jax.core.Tracer)
-
-
-def attention_by_offsets(qkv: Arrays, scale: float, sizes: jax.Array) -> jax.Array:
-    """cuDNN's causal attention inside examples of these sizes, which fill each row from its start.
-
-    `sizes` has a row for each row of tokens, and ends in zeros. `jax.nn` takes no offsets.
-    """
-    offsets = jax.numpy.where(sizes > 0, sizes.cumsum(1) - sizes, -1)
-    offsets = jax.numpy.pad(offsets, [(0, 0), (0, 1)], constant_values=-1)
-    sizes = jax.numpy.where(sizes > 0, sizes, -1)
-    q, k, v = qkv
-    results: Any = fused_attention_stablehlo.dot_product_attention(
-        q,
-        k,
-        v,
-        q_seqlen=sizes,
-        kv_seqlen=sizes,
-        q_offsets=offsets,
-        kv_offsets=offsets,
-        scale=scale,
-        mask_type=fused_attention_stablehlo.MaskType.PADDING_CAUSAL,
-    )
-    return results
 
 
 def coordinator() -> Any:

@@ -14,7 +14,6 @@ from helpers import ON_GPU
 from hypothesis import strategies as st
 
 import jax_offload as jo
-from jax_offload._core import compat
 from jax_offload.finetune.models import delta_rule, kernels
 from jax_offload.finetune.models.kernels import Kernel, Sight
 from jax_offload.finetune.models.parts import Places
@@ -78,7 +77,7 @@ def test_cudnn_is_given_each_examples_offset_and_size(seed, most):
     rng = np.random.default_rng(seed)
     qkv = [jnp.bfloat16(rng.normal(size=(ROWS, CONTEXT, n, WIDTH))) for n in (HEADS, 2, 2)]
     examples = np.sort(rng.integers(1, most + 2, size=(ROWS, CONTEXT))) % (most + 1)  # 0 pads
-    with mock.patch.object(compat.fused_attention_stablehlo, "dot_product_attention", one_by_one):
+    with mock.patch.object(kernels.cudnn, "dot_product_attention", one_by_one):
         sight = Sight(None, Places.packed(examples).starts)
         found = Kernel(9.0, most_examples=most)(*qkv, 0.3, sight)
     np.testing.assert_allclose(

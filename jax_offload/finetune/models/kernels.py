@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-
-from jax_offload._core import compat
+from jax._src.cudnn import fused_attention_stablehlo as cudnn  # jax.nn takes no offsets
 
 MOST_SCORES = 1 << 29  # that one deterministic call holds, at two bytes each
 # XLA gives the gradient a whole row's scratch memory for each example that a row may hold.
@@ -66,9 +65,23 @@ def _by_offsets(scale: float, starts: jax.Array, most: int, qkv: Any) -> jax.Arr
     is_first = starts == jnp.arange(starts.shape[1])[None]
     numbers = jnp.cumsum(is_first, axis=1, dtype=jnp.int32)[:, None]
     sizes = jnp.sum(numbers == jnp.arange(1, most + 1)[None, :, None], axis=2, dtype=jnp.int32)
+    offsets = jnp.where(sizes > 0, sizes.cumsum(1) - sizes, -1)
+    offsets = jnp.pad(offsets, [(0, 0), (0, 1)], constant_values=-1)
+    sizes = jnp.where(sizes > 0, sizes, -1)
     # Some versions of cuDNN give wrong gradients where offsets meet grouped heads.
-    qkv = [jnp.repeat(x, qkv[0].shape[2] // x.shape[2], axis=2) for x in qkv]
-    return compat.attention_by_offsets(qkv, scale, sizes)
+    q, k, v = (jnp.repeat(x, qkv[0].shape[2] // x.shape[2], axis=2) for x in qkv)
+    result: Any = cudnn.dot_product_attention(
+        q,
+        k,
+        v,
+        q_seqlen=sizes,
+        kv_seqlen=sizes,
+        q_offsets=offsets,
+        kv_offsets=offsets,
+        scale=scale,
+        mask_type=cudnn.MaskType.PADDING_CAUSAL,
+    )
+    return result
 
 
 def _largest_part(count: int, scores_of_one: int) -> int:
