@@ -169,7 +169,7 @@ class Jitted(Generic[P, T]):
             args.append(kwargs.pop(name))
 
         def transform(step: Callable[..., PyTree]) -> Callable[..., PyTree]:
-            return lambda *states: action(step, Call(states, kwargs, self._static))
+            return lambda *states: action(step, recover(Call(states, kwargs, self._static)))
 
         return with_nnx_updates(transform, self._step, args)
 
@@ -188,7 +188,6 @@ class Jitted(Generic[P, T]):
             return found.args[0]
 
     def _run(self, step: Callable[..., PyTree], call: Call) -> PyTree:
-        recover(call)
         program = None if call.has_tracers else self._ready_for(key := call.exact_key())
         if program and has_room(program):
             return program.run(call.args, call.kwargs, call.leaves)

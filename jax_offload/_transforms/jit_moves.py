@@ -4,9 +4,10 @@ XLA would find that room missing only once the arguments were donated, and the r
 """
 
 import collections
+import contextlib
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -25,11 +26,35 @@ from jax_offload._transforms.jit_programs import Program
 _copies: dict[int, jax.Array] = {}
 
 
-def recover(call: Call) -> None:
+@contextlib.contextmanager
+def keeping_copies(leaves: Sequence[Leaf], placed: Sequence[Leaf]) -> Iterator[None]:
+    """On an error, `placed` has the copy of each of the `leaves` that has been moved by then."""
+    try:
+        yield
+    except BaseException as error:
+        pairs = zip(leaves, placed, strict=True)
+        moved = [(old, x) for old, x in pairs if _is_deleted(old) and not _is_deleted(x)]
+        for old, copy in moved:
+            _copies[id(old)] = copy
+            weakref.finalize(old, _copies.pop, id(old), None)
+        if moved:
+            error.add_note(
+                "Arguments that had been moved look deleted to JAX, but are not lost. Every "
+                "function under jax_offload.jit still takes them."
+            )
+        raise
+
+
+def _is_deleted(leaf: Leaf) -> bool:
+    return isinstance(leaf, jax.Array) and leaf.is_deleted()
+
+
+def recover(call: Call) -> Call:
     """Puts their copies in the place of arguments that a failed call had moved."""
     if _copies:
         call.leaves = [_latest(x) for x in call.leaves]
         call.args, call.kwargs = call.structure.unflatten(call.leaves)
+    return call
 
 
 def _latest(leaf: Leaf) -> Leaf:
@@ -54,26 +79,15 @@ def prepared(program: Program, leaves: Sequence[Leaf]) -> tuple[Program, list[Le
     pool = Pool.of(program.device) if program.on_gpu else None
     widest = pool.widest_gap(_free_to_move(program, leaves).values()) if pool else math.inf
     program = _within(program, widest)
-    placed = list(leaves)
-    try:
+    with keeping_copies(leaves, placed := list(leaves)):
         _move(program, placed, moves)
         if pool:
             free = _free_to_move(program, placed)
             movable = {k: x for k, x in free.items() if x.is_fully_addressable}
             nbytes = min(program.temporary_bytes + program.passing_bytes, int(widest))
             copies = compaction.make_room(pool, nbytes, movable)
-            placed = [copies.get(k, x) for k, x in enumerate(placed)]
+            placed[:] = [copies.get(k, x) for k, x in enumerate(placed)]
         return _within(program, _room_now(program, pool)), placed
-    except BaseException as error:
-        for old, copy in zip(leaves, placed, strict=True):
-            if isinstance(old, jax.Array) and old.is_deleted() and copy is not old:
-                _copies[id(old)] = copy
-                weakref.finalize(old, _copies.pop, id(old), None)
-        error.add_note(
-            "Nothing is lost. Arguments that had been moved look deleted to JAX, but every "
-            "function under jax_offload.jit still takes them."
-        )
-        raise
 
 
 def _spare_block(program: Program) -> float:

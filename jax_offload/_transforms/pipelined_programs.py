@@ -19,6 +19,7 @@ from jax_offload._schedule.rewrite import Rewriter
 from jax_offload._transforms.arguments import Traced, argument_names, trace
 from jax_offload._transforms.jit import Jitted
 from jax_offload._transforms.jit_calls import Call, Parameters, is_pinned, is_traced
+from jax_offload._transforms.jit_moves import keeping_copies
 from jax_offload._transforms.jit_programs import Settings
 
 _NAMES = ("params", "state", "grads", "extra", "args")
@@ -184,11 +185,10 @@ class Budgeted(AsWritten):
     def first(self, params: PyTree, state: PyTree, extra: PyTree, args: PyTree) -> PyTree:
         grads = self._functions.gradient_shapes(params, args)
         step, owned, rest, tree = self._flat((params, state, grads, extra, args))
-        owned, first = (
-            step.placed(owned, rest, tree, True)[0],
-            len(jax.tree.leaves((params, state))),
-        )
-        return step([*owned[:first], *_allocated(owned[first:])], rest, tree, False)
+        placed = step.placed(owned, rest, tree, True)[0]
+        first = len(jax.tree.leaves((params, state)))
+        with keeping_copies(owned, placed):
+            return step([*placed[:first], *_allocated(placed[first:])], rest, tree, False)
 
     def later(self, *arguments: PyTree) -> PyTree:
         step, *flat = self._flat(arguments)

@@ -3,6 +3,7 @@
 import gc
 import math
 import weakref
+from unittest import mock
 
 import jax
 import numpy as np
@@ -13,7 +14,7 @@ from helpers import ON_GPU, assert_close, on_host, python
 
 import jax_offload as jo
 from jax_offload._memory import compaction
-from jax_offload._transforms import jit_moves
+from jax_offload._transforms import jit_moves, pipelined_programs
 
 X = np.random.default_rng(0).standard_normal((32, 64, 32), np.float32)
 LAYERS = list(0.1 * np.random.default_rng(1).standard_normal((12, 32, 32), np.float32))
@@ -47,12 +48,13 @@ layers, ours = start(), jo.jit(step, donate_argnums=0)
 with_a_mock = pytest.mark.skipif(ON_GPU, reason="the tests of a real pool stand for it")
 
 
-def step_of(tx):
-    def loss(layers, x):
-        for w in layers:
-            x = x + jax.numpy.tanh(x @ w)
-        return (x**2).mean()
+def loss(layers, x):
+    for w in layers:
+        x = x + jax.numpy.tanh(x @ w)
+    return (x**2).mean()
 
+
+def step_of(tx):
     def step(layers, state, *, x):
         updates, state = tx.update(jax.grad(loss)(layers, x), state, layers)
         return optax.apply_updates(layers, updates), state
@@ -189,6 +191,24 @@ def test_a_model_whose_move_is_interrupted_twice_is_whole(monkeypatch):
             assert sum(not w.get_value().is_deleted() for w in model.layers) == left
     double(model)
     np.testing.assert_array_equal([w[...] for w in model.layers], 2 * np.array(LAYERS))
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [(jit_moves, "_room_now"), (pipelined_programs, "_allocated")]
+)
+def test_nor_does_a_pipelined_run_lose_what_its_first_step_had_moved(monkeypatch, module, name):
+    tx = optax.adamw(1e-2, eps=1e-3)
+    loop = jo.pipelined(jax.value_and_grad(loss), tx, memory="1GB")
+    loop.step(loop.init(jax.device_put(LAYERS)), X)  # so it is planned for weights on the device
+    run = loop.init(layers := on_host(jax.device_put(LAYERS)), tx.init(jax.device_put(LAYERS)))
+    with monkeypatch.context() as patch:
+        patch.setattr(module, name, mock.Mock(side_effect=MemoryError))
+        with pytest.raises(MemoryError):
+            loop.step(run, X)
+    assert all(w.is_deleted() for w in layers)
+    for _ in range(2):
+        run, _ = loop.step(run, X)
+    assert_close(loop.flush(run).params, by_optax(2), 1e-4)
 
 
 def in_a_pool_of_2_gb(code):
