@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import optax
 import pytest
-from helpers import beside_the_workspace, on_host, simulated
+from helpers import ON_GPU, beside_the_workspace, on_host, simulated
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -158,8 +158,9 @@ def test_a_loop_whose_weights_are_rounded_before_it_has_the_same_numbers(form):
     with mock.patch.object(hoisting, "_round", wraps=hoisting._round) as spy:
         actual = jo.jit(in_micro_batches(gradient_step(form)), matmuls=layers_only)(PARAMS, xs)
     losses, grads = zip(*(by_hand(PARAMS, x) for x in xs), strict=True)
-    # A GPU's float8 sums have fewer bits, and an operand near a tie then rounds the other way.
-    assert error(actual, (np.stack(losses), jax.tree.map(lambda *x: sum(x), *grads))) < 8e-3
+    expected = np.stack(losses), jax.tree.map(lambda *x: sum(x), *grads)
+    # A GPU is 5.1e-3 from NumPy on these inputs, also in the forms that round inside the loop.
+    assert error(actual, expected) < (8e-3 if ON_GPU else 4e-3)
     assert spy.called == ("scan" not in form and form != "cond")
 
 
