@@ -1,7 +1,7 @@
 """Divides rows that are much longer than their examples, and unpacks the very longest.
 
-Attention's cost for a token grows with its row, though no example sees another. A step keeps its
-number of tokens, in more rows.
+Attention's memory for a token grows with its row, and under a mask its time does too, though no
+example sees another. A step keeps its number of tokens, in more rows.
 """
 
 import numpy as np
