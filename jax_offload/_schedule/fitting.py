@@ -33,6 +33,11 @@ from jax_offload._schedule.units import LoopNode
 _MOST_SEARCHES = 3  # of one graph
 
 
+def _rank(point: Point, budget: Budget) -> tuple[float, float]:
+    """The best is the fastest of those that fit, or else the smallest."""
+    return max(budget.needs(point.estimate), budget.device_bytes), point.seconds
+
+
 class _Attempt:
     """One graph of the step, and the search for its choices."""
 
@@ -116,8 +121,14 @@ class _Attempt:
         return dict(sorted(groups.items(), key=lambda item: written.get(item[0], 0)))
 
     def run(self, budget: Budget) -> Point:
-        """What is parked early can take the host's room from arguments, which free more."""
+        """What is parked early can take the host's room from arguments, which free more.
+
+        It can also take that of values which are dearer to compute again, such as attention's.
+        """
         points = [self.search.run(self.first, budget)]
+        if worth := self.search.crowded_out(points[0].estimate.choices):
+            points.append(self.search.run(self.first, budget, worth))
+            points.sort(key=lambda x: _rank(x, budget), reverse=True)
         while len(points) < _MOST_SEARCHES and not budget.fits(last := points[-1].estimate):
             room = min(last.argument_bytes, budget.host_bytes - last.host_bytes)
             may_help = last.parked_bytes and budget.needs(last) - room <= budget.device_bytes
@@ -127,7 +138,7 @@ class _Attempt:
             points.append(
                 self.search.run(self.first, dataclasses.replace(budget, parked_bytes=less))
             )
-        return min(points, key=lambda x: budget.needs(x.estimate))
+        return min(points, key=lambda x: _rank(x, budget))
 
     def lacks_room_for_gradients(self, point: Point) -> bool:
         """Whether it parks any, or cannot fit since the host has no room for them either."""
@@ -147,11 +158,9 @@ def within(request: Request, budget: Budget) -> Scheduled:
     finest = attempt = _Attempt(request, budget)
     point = attempt.run(budget)
 
-    def rank(point: Point) -> tuple[float, float]:
-        return max(budget.needs(point.estimate), budget.device_bytes), point.seconds
-
     def tried(other: _Attempt) -> tuple[_Attempt, Point]:
-        return min((attempt, point), (other, other.run(budget)), key=lambda x: rank(x[1]))
+        both = (attempt, point), (other, other.run(budget))
+        return min(both, key=lambda x: _rank(x[1], budget))
 
     if hoisted := with_weights_rounded_once(request.jaxpr):
         attempt, point = tried(_Attempt(request._replace(jaxpr=hoisted), budget))

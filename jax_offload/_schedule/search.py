@@ -107,7 +107,7 @@ class Search:
         self._worth, self._products = dict[Value, float](), dict[Value, dict[Value, None]]()
         self._derived = collections.defaultdict[Value, list[Value]](list)
         self._prices: dict[Hashable, tuple[float, int]] = {}  # and the turn of each
-        self.met_the_hosts_limit = False
+        self.met_the_hosts_limit, self._least_worth = False, 0.0
         self._layers = list(dict.fromkeys(step.layers.values()))
         self._states = {
             x: [step.root(x.inputs[k]) for k in x.operation.state_operands] for x in step.updates
@@ -164,8 +164,7 @@ class Search:
         saved += [
             x for layer in self._layers for x in layer.saved(choices.kept) if x in choices.kept
         ]
-        parked = {value for stack, value in self._stacks(choices) if stack in choices.parked}
-        parked |= choices.parked
+        parked = self._parked(choices)
         droppable = (x for value in saved for x in (value, *self._products.get(value, ())))
         for value in dict.fromkeys(x for x in droppable if x in choices.kept):
             if parked.isdisjoint(self._derived[value]):
@@ -174,7 +173,8 @@ class Search:
             if array not in choices.parked and value in choices.kept:
                 # The link goes first to what cannot be computed again.
                 kind = "park", _bucket(self._worth[value])
-                add(kind, [array], _adding("parked"), 3 * _LINK_CHARGE)
+                if kind[1] >= _bucket(self._least_worth):
+                    add(kind, [array], _adding("parked"), 3 * _LINK_CHARGE)
             elif array not in choices.parked:
                 add(("park", value.source in step.stages.backward), [array], _adding("parked"))
         device_bytes = estimate.device_bytes
@@ -204,8 +204,19 @@ class Search:
             add(("spare",), {"spared": largest}, _reaching)
         return kinds
 
-    def _stacks(self, choices: Choices) -> Iterator[tuple[Value, Value]]:
-        return ((x.stack_of(y), y) for x in self._layers for y in x.saved(choices.kept))
+    def _parked(self, choices: Choices) -> frozenset[Value]:
+        """With the values whose stacks are parked."""
+        stacks = ((x.stack_of(y), y) for x in self._layers for y in x.saved(choices.kept))
+        return choices.parked.union(value for stack, value in stacks if stack in choices.parked)
+
+    def crowded_out(self, choices: Choices) -> float:
+        """The worth of what was dropped while cheaper values filled the host, or else 0."""
+        dropped = max(
+            (x for value, x in self._worth.items() if value not in choices.kept), default=0
+        )
+        parked = (self._worth[x] for x in self._parked(choices) & choices.kept)
+        is_crowded = any(_bucket(x) < _bucket(dropped) for x in parked)
+        return dropped if is_crowded and self.met_the_hosts_limit else 0
 
     def _share(self, kind: Any, move: _Move) -> _Move:
         """Its members are spread over the step, and so is their load on the link."""
@@ -246,8 +257,12 @@ class Search:
         seconds += _RING_CHARGE * max(0, ring) / self.step.costs.link_rate
         return seconds / freed, new
 
-    def run(self, choices: Choices, budget: Budget) -> Point:
-        """The first point that fits, or else the smallest."""
+    def run(self, choices: Choices, budget: Budget, least_worth: float = 0) -> Point:
+        """The first point that fits, or else the smallest.
+
+        What can be computed again is parked only if a byte of it saves about `least_worth` seconds.
+        """
+        self._least_worth = least_worth
         self._counts, self._prices, earlier = {}, {}, list[_Move]()
         point = smallest = Point.first(self.step, self.step.estimate(choices))
         for turn in itertools.count():

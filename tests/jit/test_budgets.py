@@ -207,3 +207,17 @@ def test_a_host_weight_that_both_passes_read_soon_is_fetched_once():
     compiled = jo.jit(models.ALL["plain"], memory="1GB").lower(params, *batch).compile()
     h100.assert_transfers_keep_their_buffers(compiled)
     assert h100.schedule(compiled).count("A") == 1
+
+
+@pytest.mark.slow
+def test_a_full_host_holds_attentions_results_and_not_what_is_cheaper_to_compute(monkeypatch):
+    """Each layer's input takes 2 GiB, and so does its attention's result. Not all of them fit."""
+    monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "16")
+    module, context = benchmark_module("unchanged"), 1 << 18
+    model = dataclasses.replace(module.LLAMA_3_8B, layers=8, context=context)
+    case, params = module.Case("", "", model=model), h100.like(jax.eval_shape(model.init_as_list))
+    step = jo.jit(case.train_step, memory="44GB", host_memory="200GB", **DONATION)
+    with h100.with_cudnn():
+        batch = h100.shaped((1, context + 1), "int32")
+        lowered = step.lower(params, h100.state_for(case.tx, params), batch)
+    assert lowered.as_text().count("@__cudnn$fmhaSoftmax(") == model.layers
