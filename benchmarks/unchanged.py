@@ -38,7 +38,7 @@ KINDS = {
     "attention": "sdpa|flash|cudnn|fmha",
     "products": "nvjet|gemm|xmma|cutlass|mosaic",
     "link": "H2D|D2H",
-    "rounding": "find_maxima|round_tiles",
+    "rounding": "round_tiles",
     "update": "jo::|N2jo",
     "rest": "",
 }

@@ -27,21 +27,17 @@ uint8_t* if_wanted(Bytes& bytes) {
   return bytes->element_count() ? static_cast<uint8_t*>(bytes->untyped_data()) : nullptr;
 }
 
-ffi::Error initialize_quantize(ffi::AnyBuffer source, ffi::RemainingRets) {
+ffi::Error initialize_quantize(ffi::AnyBuffer source, ffi::RemainingArgs, ffi::RemainingRets) {
   return as_error([&] { check(load_quantize(type_of(source)), "load the float8 kernels"); });
 }
 
-ffi::Error on_quantize(cudaStream_t stream, ffi::AnyBuffer source, Bytes plain, Bytes transposed,
-                       ffi::ResultBufferR0<ffi::F32> scale,
-                       ffi::ResultBufferR1<ffi::U32> partials) {
+ffi::Error on_quantize(cudaStream_t stream, ffi::AnyBuffer source, ffi::BufferR0<ffi::F32> largest,
+                       Bytes plain, Bytes transposed) {
   return as_error([&] {
     const auto shape = source.dimensions();
-    if (shape.size() != 3 || partials->element_count() < kPartialMaxima) {
-      throw std::invalid_argument("quantize takes a batch of matrices, and its scratch memory");
-    }
+    if (shape.size() != 3) throw std::invalid_argument("quantize takes a batch of matrices");
     check(quantize({type_of(source), shape[0], shape[1], shape[2], source.untyped_data(),
-                    if_wanted(plain), if_wanted(transposed), scale->typed_data(),
-                    partials->typed_data()},
+                    largest.typed_data(), if_wanted(plain), if_wanted(transposed)},
                    stream),
           "round to float8");
   });
@@ -50,16 +46,16 @@ ffi::Error on_quantize(cudaStream_t stream, ffi::AnyBuffer source, Bytes plain, 
 }  // namespace
 
 Handlers product_handlers() {
-  XLA_FFI_DEFINE_HANDLER(kInitialize, initialize_quantize,
-                         ffi::Ffi::BindInitialize().Arg<ffi::AnyBuffer>().RemainingRets());
+  XLA_FFI_DEFINE_HANDLER(
+      kInitialize, initialize_quantize,
+      ffi::Ffi::BindInitialize().Arg<ffi::AnyBuffer>().RemainingArgs().RemainingRets());
   XLA_FFI_DEFINE_HANDLER(kExecute, on_quantize,
                          ffi::Ffi::Bind()
                              .Ctx<ffi::PlatformStream<cudaStream_t>>()
                              .Arg<ffi::AnyBuffer>()
+                             .Arg<ffi::BufferR0<ffi::F32>>()
                              .Ret<ffi::AnyBuffer>()
-                             .Ret<ffi::AnyBuffer>()
-                             .Ret<ffi::BufferR0<ffi::F32>>()
-                             .Ret<ffi::BufferR1<ffi::U32>>(),
+                             .Ret<ffi::AnyBuffer>(),
                          {ffi::Traits::kCmdBufferCompatible});
   return {{"quantize", {{"initialize", kInitialize}, {"execute", kExecute}}}};
 }

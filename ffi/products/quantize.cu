@@ -1,12 +1,6 @@
-// One kernel finds the largest value, and another reads the source once more and writes both
-// orders. The first goes backwards and the second forwards, so each begins with what is still in
-// the cache.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
-
-#include <algorithm>
-#include <cub/block/block_reduce.cuh>
 
 #include "products/quantize.h"
 
@@ -14,21 +8,12 @@ namespace jo::cuda {
 namespace {
 
 constexpr float kLargestFloat8 = 448.0f;
-constexpr float kLeastMaximum = 0x1p-117f;  // so that the scale and its inverse are normal numbers
-constexpr int kRun = 8;                     // a thread has so many rows, of so many columns
+constexpr int kRun = 8;  // a thread has so many rows, of so many columns
 constexpr int kSide = 16, kTile = kSide * kRun, kThreads = kSide * kSide;
-constexpr int kSearchThreads = 256, kRunsInFlight = 4;
 
 template <class T>
 struct alignas(16) Run {
   T at[kRun];
-};
-
-// Magnitudes have the order of their bits, and there NaN is the largest.
-__device__ uint32_t magnitude_bits(float x) { return __float_as_uint(x) & 0x7FFFFFFF; }
-
-struct Larger {
-  __device__ uint32_t operator()(uint32_t a, uint32_t b) const { return max(a, b); }
 };
 
 // The first `count` elements, and zeros after them. An aligned run is whole or empty.
@@ -58,27 +43,6 @@ __device__ void store(uint8_t* to, uint2 bytes, int64_t count) {
   }
 }
 
-template <class T, bool kAligned>
-__global__ void __launch_bounds__(kSearchThreads, 4) find_maxima(Quantization job) {
-  const T* const source = static_cast<const T*>(job.source);
-  const int64_t size = job.batch * job.rows * job.columns;
-  constexpr int64_t kStride = kSearchThreads * kRun, kTurn = kStride * kRunsInFlight;
-  uint32_t largest = 0;
-  for (int64_t turn = (size - 1) / kTurn - blockIdx.x; turn >= 0; turn -= gridDim.x) {
-#pragma unroll
-    for (int k = 0; k < kRunsInFlight; ++k) {
-      const int64_t first = turn * kTurn + k * kStride + threadIdx.x * kRun;
-      // An aligned run past the end repeats the last one, so that no load waits for a branch.
-      const Run<T> run = kAligned ? load<true>(source + min(first, size - kRun), kRun)
-                                  : load<false>(source + first, size - first);
-#pragma unroll
-      for (const T x : run.at) largest = max(largest, magnitude_bits(x));
-    }
-  }
-  largest = cub::BlockReduce<uint32_t, kSearchThreads>().Reduce(largest, Larger());
-  if (threadIdx.x == 0) job.partials[blockIdx.x] = largest;
-}
-
 __device__ uint32_t four_bytes(float a, float b, float c, float d) {
   return __nv_fp8x4_e4m3(make_float4(a, b, c, d)).__x;
 }
@@ -90,9 +54,8 @@ __device__ uint32_t column_of(uint32_t a, uint32_t b, uint32_t c, uint32_t d, in
 }
 
 template <class T, bool kAligned>
-__global__ void __launch_bounds__(kThreads) round_tiles(Quantization job, int partials) {
+__global__ void __launch_bounds__(kThreads) round_tiles(Quantization job) {
   __shared__ uint2 columns[kTile][kSide];
-  __shared__ float shared_factor;
   const int x = threadIdx.x % kSide, y = threadIdx.x / kSide;
   const uint32_t across = (job.columns + kTile - 1) / kTile, down = (job.rows + kTile - 1) / kTile;
   const int64_t left = blockIdx.x % across * int64_t{kTile};
@@ -109,16 +72,7 @@ __global__ void __launch_bounds__(kThreads) round_tiles(Quantization job, int pa
         load<kAligned>(static_cast<const T*>(job.source) + first + k * job.columns, length_of(k));
   }
 
-  uint32_t bits = magnitude_bits(kLeastMaximum);
-  for (int k = threadIdx.x; k < partials; k += kThreads) bits = max(bits, job.partials[k]);
-  bits = cub::BlockReduce<uint32_t, kThreads>().Reduce(bits, Larger());
-  if (threadIdx.x == 0) {
-    shared_factor = kLargestFloat8 / __uint_as_float(bits);
-    if (blockIdx.x == 0) *job.scale = __uint_as_float(bits) * (1 / kLargestFloat8);
-  }
-  __syncthreads();
-
-  const float factor = shared_factor;
+  const float factor = kLargestFloat8 / *job.largest;
   uint32_t words[2][kRun];
 #pragma unroll
   for (int k = 0; k < kRun; ++k) {
@@ -158,12 +112,8 @@ cudaError_t with_type(Wide type, Body body) {
 template <class T, bool kAligned>
 cudaError_t launch(const Quantization& job, cudaStream_t stream) {
   const auto parts = [](int64_t length, int64_t part) { return (length + part - 1) / part; };
-  const int64_t turns =
-      parts(job.batch * job.rows * job.columns, kSearchThreads * kRun * kRunsInFlight);
-  const int partials = std::min<int64_t>(turns, kPartialMaxima);
   const int64_t tiles = job.batch * parts(job.rows, kTile) * parts(job.columns, kTile);
-  find_maxima<T, kAligned><<<partials, kSearchThreads, 0, stream>>>(job);
-  round_tiles<T, kAligned><<<tiles, kThreads, 0, stream>>>(job, partials);
+  round_tiles<T, kAligned><<<tiles, kThreads, 0, stream>>>(job);
   return cudaGetLastError();
 }
 
@@ -172,8 +122,6 @@ cudaError_t launch(const Quantization& job, cudaStream_t stream) {
 cudaError_t load_quantize(Wide type) {
   return with_type(type, []<class T>(T) {
     cudaFuncAttributes unused;
-    cudaFuncGetAttributes(&unused, find_maxima<T, false>);
-    cudaFuncGetAttributes(&unused, find_maxima<T, true>);
     cudaFuncGetAttributes(&unused, round_tiles<T, false>);
     cudaFuncGetAttributes(&unused, round_tiles<T, true>);
     return cudaGetLastError();

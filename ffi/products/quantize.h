@@ -11,16 +11,13 @@ namespace jo::cuda {
 
 enum class Wide { kBfloat16, kFloat16, kFloat32 };
 
-constexpr int kPartialMaxima = 512;
-
 struct Quantization {
   Wide type;
   int64_t batch, rows, columns;
   const void* source;
-  uint8_t* plain;       // [batch, rows, columns], or null
-  uint8_t* transposed;  // [batch, columns, rows], or null
-  float* scale;         // by which a float8 value is multiplied to give the source's
-  uint32_t* partials;   // scratch memory for kPartialMaxima
+  const float* largest;  // the magnitude that becomes float8's largest
+  uint8_t* plain;        // [batch, rows, columns], or null
+  uint8_t* transposed;   // [batch, columns, rows], or null
 };
 
 cudaError_t load_quantize(Wide type);

@@ -26,8 +26,8 @@ from jax_offload._graph.operations import Equation
 from jax_offload._products.primitives import can_call_a_kernel, define
 
 _FLOAT8 = jnp.dtype(jnp.float8_e4m3fn)
-# As in ffi/products/quantize.cu.
-_LARGEST, _LEAST_MAXIMUM, _PARTIAL_MAXIMA = 448.0, 2.0**-117, 512
+_LARGEST = 448.0  # as in ffi/products/quantize.cu
+_LEAST_MAXIMUM = 2.0**-117  # so that the scale and its inverse are normal numbers
 
 # Hopper's fast sums have fewer bits than float32, too few for a weight's gradient over all tokens.
 FAST, ACCURATE = (jax.lax.Precision.DEFAULT,) * 2, (jax.lax.Precision.HIGHEST,) * 2
@@ -47,12 +47,22 @@ class Matrices(NamedTuple):
         return *self.batch, *first, *second
 
 
+def _largest_magnitude(x: jax.Array) -> jax.Array:
+    """XLA finds it in the kernel that computes `x`, which saves a pass over memory.
+
+    Magnitudes have the order of their bits, and there NaN is the largest. Among numbers XLA could
+    lose a NaN, or take the maximum before it has rounded `x`.
+    """
+    bits = jax.lax.bitcast_convert_type(jnp.abs(x), f"uint{8 * x.dtype.itemsize}")
+    largest = jax.lax.bitcast_convert_type(
+        bits.astype(jnp.uint32).max().astype(bits.dtype), x.dtype
+    )
+    return jnp.maximum(largest.astype(jnp.float32), _LEAST_MAXIMUM)
+
+
 def quantized(x: jax.Array, *, axes: Matrices, transposed: Sequence[bool]) -> Arrays:
     """It in float8, once for each of `transposed`, and then the scale."""
-    magnitudes = jnp.abs(x.astype(jnp.float32))
-    # XLA's CPU backend can lose a NaN in a maximum, but not among the bits.
-    largest = jax.lax.bitcast_convert_type(magnitudes, jnp.int32).max()
-    largest = jnp.maximum(jax.lax.bitcast_convert_type(largest, jnp.float32), _LEAST_MAXIMUM)
+    largest = _largest_magnitude(x)
     rounded = (x.astype(jnp.float32) * (_LARGEST / largest)).astype(_FLOAT8)
     return [*(rounded.transpose(axes.order(k)) for k in transposed), largest * (1 / _LARGEST)]
 
@@ -61,13 +71,10 @@ def _by_our_kernel(x: jax.Array, *, axes: Matrices, transposed: Sequence[bool]) 
     batch, rows, columns = (math.prod(x.shape[k] for k in group) for group in axes)
     shapes = {False: (batch, rows, columns), True: (batch, columns, rows)}
     types = [jax.ShapeDtypeStruct(shapes[k] if k in transposed else (0,), _FLOAT8) for k in shapes]
-    types += [
-        jax.ShapeDtypeStruct((), jnp.float32),
-        jax.ShapeDtypeStruct((_PARTIAL_MAXIMA,), jnp.uint32),
-    ]
-    matrices = x.transpose(axes.order(False)).reshape(shapes[False])
-    *copies, scale, _ = jax.ffi.ffi_call(extension.PREFIX + "quantize", types)(matrices)
-    return [*(copies[k].reshape([x.shape[i] for i in axes.order(k)]) for k in transposed), scale]
+    matrices, largest = x.transpose(axes.order(False)).reshape(shapes[False]), _largest_magnitude(x)
+    copies = jax.ffi.ffi_call(extension.PREFIX + "quantize", types)(matrices, largest)
+    shaped = (copies[k].reshape([x.shape[i] for i in axes.order(k)]) for k in transposed)
+    return [*shaped, largest * (1 / _LARGEST)]
 
 
 @quantize_p.def_abstract_eval

@@ -131,7 +131,7 @@ class Costs:
             return Cost(0, self.updating(size) if operation.updates else 0)
         if self.kind(node) is Kind.PRODUCT:
             return self._of_product(node) if isinstance(operation, Equation) else Cost(0, 0)
-        if node.name == QUANTIZE:  # which reads its operand twice
+        if node.name == QUANTIZE:  # which may read its operand twice
             return Cost(0, self.moving(sum(map(self.nbytes, (*2 * node.inputs, node.outputs[0])))))
         if self.kind(node) is Kind.CHEAP or node.name == "pallas_call":
             return Cost(0, 0)

@@ -1,4 +1,4 @@
-// Runs the float8 kernels on ragged matrices, each array in an allocation of its exact size, for
+// Runs the float8 kernel on ragged matrices, each array in an allocation of its exact size, for
 // compute-sanitizer. Run it with `make sanitize`.
 #include <cstdio>
 
@@ -27,10 +27,10 @@ int main() {
           return orders & order ? allocated<uint8_t>(size) : nullptr;
         };
         const void* source = allocated<void>(size * (type == Wide::kFloat32 ? 4 : 2));
-        check(quantize({type, batch, rows, columns, source, bytes(1), bytes(2), allocated<float>(4),
-                        allocated<uint32_t>(4 * kPartialMaxima)},
-                       nullptr),
-              "round");
+        check(
+            quantize({type, batch, rows, columns, source, allocated<float>(4), bytes(1), bytes(2)},
+                     nullptr),
+            "round");
         ++runs;
       }
     }
