@@ -26,6 +26,7 @@ from model_configs import GEMMA4_12B, LLAMA_3_8B, QWEN3_5_9B, QWEN3_30B_A3B, QWE
 from run import card_bytes, has_card
 
 import jax_offload as jo
+from jax_offload._memory import xla_pool
 from jax_offload.finetune import checkpoints, job, training
 from jax_offload.finetune.config import parse
 from jax_offload.finetune.models import lora, mlp
@@ -125,6 +126,16 @@ def about_the_experts(loads: np.ndarray, changed: np.ndarray) -> tuple[str, bool
     return words, not wrong
 
 
+def grow_the_pinned_pool() -> None:
+    """A run's first step pins the memory in which it parks, at about 2 GB/s, and XLA keeps that."""
+    host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+
+    def empty() -> jax.Array:
+        return jax.device_put(jax.lax.empty((xla_pool.room(),), jnp.uint8), jax.memory.Space.Host)
+
+    jax.jit(empty, out_shardings=host)().block_until_ready().delete()
+
+
 def time_steps(case: Case, found: job.Job, schedule: jo.Schedule) -> dict[str, Any]:
     step, recipe, batches = found.plan.step, found.recipe, found.data.batches
     times, losses, loads, filled = [], [], [], []
@@ -148,6 +159,8 @@ def time_steps(case: Case, found: job.Job, schedule: jo.Schedule) -> dict[str, A
 
     carry = list(schedule.create(init, jax.random.key(0)))
     before = experts_hashes(step.model, carry[1]) if step.model.balancing else None
+    if case.steps <= unchanged.WARM_UP and has_card():
+        grow_the_pinned_pool()
     for count in range(1, case.steps + 1):
         take(count)
     seconds = statistics.median(times[unchanged.WARM_UP :] or times)
