@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import h100
 import jax
@@ -17,6 +18,7 @@ from model_configs import LLAMA_3_8B, QWEN3_30B_A3B, QWEN3_32B
 
 import jax_offload as jo
 from jax_offload._schedule.cards import card_hardware
+from jax_offload._tools.planner import workload
 from jax_offload.finetune.models.configs import from_config
 from jax_offload.finetune.models.kernels import Kernel
 
@@ -57,11 +59,7 @@ class Measured(NamedTuple):
     layers: str = "unrolled"
 
 
-# Each with its remainder and a host. With a larger host, the planner would give the 32B one too.
-SHAPES = {
-    "8B": (scanned_llama.LLAMA_3_8B, "int8", "125GB"),
-    "32B": (scanned_llama.QWEN_25_32B, None, "105GB"),
-}
+SHAPES = {"8B": (scanned_llama.LLAMA_3_8B, "int8"), "32B": (scanned_llama.QWEN_25_32B, "none")}
 MEASURED = [
     Measured("H200", "8B", 16384, "80GB", "global", "bfloat16", 1.456, (55.1, 54.3, 43.4)),
     Measured("H200", "8B", 16384, "80GB", "by layer", "bfloat16", 1.402, (55.2, 55.1, 46.5)),
@@ -137,20 +135,20 @@ def planner_memory(cases: Sequence[Case] = CASES) -> None:
 
 
 def planned_seconds(row: Measured) -> float:
-    """From the card's data sheet and the row's own link."""
-    names, (model, remainder, host) = ("to_device", "to_host", "both_ways"), SHAPES[row.shape]
+    """From the card's data sheet and the row's own link, in the row's own format."""
+    names, (model, remainder) = ("to_device", "to_host", "both_ways"), SHAPES[row.shape]
     rates: Any = {name: 1e9 * x for name, x in zip(names, row.link, strict=True)}
-    ways = jo.plan(
-        jax.eval_shape(model.init if row.layers == "scanned" else model.init_as_list),
-        tokens_per_step=row.tokens,
-        context=CONTEXT,
-        device_memory=row.memory,
-        host_memory=host,
-        matmuls=row.matmuls,
-        hardware=dataclasses.replace(card_hardware(row.card), **rates),
-    ).ways
-    wanted = row.clip, remainder
-    return next(x for x in ways if (x.clip, x.offload.remainder) == wanted).step_seconds
+    with mock.patch.object(workload, "FORMATS", [("int8", remainder)]):
+        ways = jo.plan(
+            jax.eval_shape(model.init if row.layers == "scanned" else model.init_as_list),
+            tokens_per_step=row.tokens,
+            context=CONTEXT,
+            device_memory=row.memory,
+            host_memory="118GB",  # what a step may pin of those hosts' 128 GiB
+            matmuls=row.matmuls,
+            hardware=dataclasses.replace(card_hardware(row.card), **rates),
+        ).ways
+    return next(x for x in ways if x.clip == row.clip).step_seconds
 
 
 def planner_times() -> None:

@@ -139,12 +139,12 @@ def tunix_largest(width: int = 4096, tokens: int = 4096) -> None:
 
 
 def tunix_trains(
-    cases: Sequence[tuple[str, int]] = (("optax", 19), ("ours", 19), ("ours", 122)),
+    cases: Sequence[tuple[str, int]] = (("optax", 19), ("ours", 19), ("ours", 116)),
     width: int = 4096,
     tokens: int = 4096,
     steps: int = 10,
 ) -> None:
-    """The depths that `tunix_largest` finds, and ours at optax's depth to compare the losses."""
+    """Ours also runs at optax's depth, to compare the losses. The deepest nearly fills the host."""
     columns = "Way", "Layers", "G parameters", "s", "Losses", "Link GB/s"
     table = Table(f"{steps} steps on one batch of {tokens:,} tokens", *columns)
     for way, layers in cases:

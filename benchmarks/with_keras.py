@@ -109,12 +109,12 @@ def _fit(way: str, layers: int, width: int, tokens: int, steps: int) -> tuple[li
 
 
 def keras_trains(
-    cases: Sequence[tuple[str, int]] = (("ours", 83),),
+    cases: Sequence[tuple[str, int]] = (("ours", 81),),
     width: int = 4096,
     tokens: int = 4096,
     steps: int = 10,
 ) -> dict[str, float]:
-    """By default, the depth that `keras_largest` finds."""
+    """The default is a little under what `keras_largest` finds, for the process's own memory."""
     columns = "Way", "Layers", "G parameters", "s", "Losses", "Link GB/s"
     table, seconds = Table(f"{steps} steps on one batch of {tokens:,} tokens", *columns), {}
     for way, layers in cases:

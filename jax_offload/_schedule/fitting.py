@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Collection
 
@@ -126,9 +127,6 @@ class _Attempt:
         It can also take that of values which are dearer to compute again, such as attention's.
         """
         points = [self.search.run(self.first, budget)]
-        if worth := self.search.crowded_out(points[0].estimate.choices):
-            points.append(self.search.run(self.first, budget, worth))
-            points.sort(key=lambda x: _rank(x, budget), reverse=True)
         while len(points) < _MOST_SEARCHES and not budget.fits(last := points[-1].estimate):
             room = min(last.argument_bytes, budget.host_bytes - last.host_bytes)
             may_help = last.parked_bytes and budget.needs(last) - room <= budget.device_bytes
@@ -138,7 +136,10 @@ class _Attempt:
             points.append(
                 self.search.run(self.first, dataclasses.replace(budget, parked_bytes=less))
             )
-        return min(points, key=lambda x: _rank(x, budget))
+        rank = functools.partial(_rank, budget=budget)
+        if worth := self.search.crowded_out(min(points, key=rank).estimate.choices):
+            points.append(self.search.run(self.first, budget, worth))
+        return min(points, key=rank)
 
     def lacks_room_for_gradients(self, point: Point) -> bool:
         """Whether it parks any, or cannot fit since the host has no room for them either."""

@@ -252,7 +252,9 @@ def test_the_fine_tuner_agrees_with_its_command(tmp_path, command, cudnn, config
     (tmp_path / "config.json").write_text(json.dumps(config))
     found = json.loads(command(f"plan {tmp_path} --tokens 16Ki {options} --json")[1])
     way = found["ways"][0]
-    schedule = tuned(shlex.split(way["command"])[2:], jo.Hardware(**found["hardware"])).schedule
+    # In a longer run the fine-tuner may unroll its layers, which the planner does not try.
+    flags = [*shlex.split(way["command"])[2:], "--steps=1"]
+    schedule = tuned(flags, jo.Hardware(**found["hardware"])).schedule
     assert way["step_seconds"] == pytest.approx(schedule.step_seconds, rel=0.1)
     total = schedule.device_bytes + schedule.host_bytes
     assert way["device_bytes"] + way["host_bytes"] == pytest.approx(total, rel=0.1)
