@@ -51,7 +51,7 @@ template <class P, Kind K>
 JO_HOST_DEVICE void loop(const Work& given, Accumulator& accumulator) {
   // A tile is one long chain of dependent instructions, so a wider one keeps more of them busy. But
   // a row may end after any group.
-  constexpr bool kIsPlain = K == Kind::kFloat32 || K == Kind::kBfloat16;
+  constexpr bool kIsPlain = K == Kind::kFloat32 || K == Kind::kBfloat16 || K == Kind::kHalves;
   constexpr int N = kGroup * (has_codes(K) ? 4 : kIsPlain ? 2 : 1);
   constexpr int kTilesPerPass = kWarpPass / N;
   // Copies that no store can alias, which lets their fields stay in registers.
