@@ -361,13 +361,17 @@ class Search:
 
         The point keeps its seconds, which are then an upper bound.
         """
-        best = point.estimate
+        best, rate = point.estimate, self.step.costs.link_rate
+
+        def charged(estimate: Estimate) -> float:
+            return estimate.timeline.seconds + _LINK_CHARGE * estimate.link_bytes / rate
+
         for k in reversed(range(len(earlier))):
             if budget.needs(best) > _FILLED * budget.device_bytes:
                 break
             others = [*earlier[:k], *earlier[k + 1 :]]
             new = self.step.estimate(_applied([*others, last], first))
-            is_as_fast = new.timeline.seconds <= best.timeline.seconds
+            is_as_fast = charged(new) <= charged(best) and new.timeline.seconds <= point.seconds
             if is_as_fast and budget.fits(new) and not budget.overfills_the_host(new, best):
                 earlier, best = others, new
         return point._replace(estimate=best)
