@@ -148,7 +148,11 @@ def in_blocks(
 def _on_hopper(
     left: jax.Array, right: jax.Array, sizes: jax.Array, *, form: Form, **_: Any
 ) -> Arrays:
-    """The kernels may read rows beyond the last group, and do not write those."""
+    """The kernels may read rows beyond the last group, and do not write those.
+
+    So those rows become zeros of the last group, which takes the kernels no longer. All forms mask
+    alike, so that a product and its gradients share one copy, and no result needs another pass.
+    """
     from jax.experimental.pallas.ops.gpu.ragged_dot_mgpu import ragged_dot
     from jax.experimental.pallas.ops.gpu.transposed_ragged_dot_mgpu import transposed_ragged_dot
 
@@ -162,7 +166,8 @@ def _on_hopper(
         width = "block_m" if right.shape[1] % _TILE["block_n"] else "block_n"
         options |= {"block_n": _TILE[width], "grid_block_n": 4}
         return [transposed_ragged_dot(masked(left), masked(right), **options)]
-    return [masked(ragged_dot(left, right, transpose_rhs=form is Form.TRANSPOSED, **options))]
+    options["group_sizes"] = ends.at[-1].set(len(left)) - starts
+    return [ragged_dot(masked(left), right, transpose_rhs=form is Form.TRANSPOSED, **options)]
 
 
 def suits_hopper(left: Aval, right: Aval, dtype: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 from unittest import mock
 
 import h100
@@ -73,6 +74,35 @@ def test_the_way_of_other_cards(sizes):
     with mock.patch.object(grouped, "capability_of", lambda _: 8.0):
         step = jo.jit(lambda *args: with_gradients(*args))
         check(step, 384, SIZES[sizes], 128, "bfloat16")
+
+
+def leaving_other_rows_unwritten(left, right, *, group_sizes, transpose_rhs, **_):
+    product = jax.lax.ragged_dot(left, right.mT if transpose_rhs else right, group_sizes)
+    return jnp.where(jnp.arange(len(left))[:, None] < group_sizes.sum(), product, jnp.nan)
+
+
+def multiplying_other_rows_by_zero(left, right, *, group_sizes, **_):
+    groups = jnp.searchsorted(jnp.cumsum(group_sizes), jnp.arange(len(left)), side="right")
+    return jnp.einsum("mg,mk,mn->gkn", jax.nn.one_hot(groups, len(group_sizes)), left, right)
+
+
+@pytest.mark.parametrize("sizes", SIZES)
+def test_hoppers_kernels_never_see_what_is_beyond_the_last_group(sizes):
+    """The stand-ins treat those rows as the kernels do."""
+
+    def step(x, w, sizes, dy):
+        operands = zip(grouped.Form, [(x, w), (dy, w), (x, dy)], strict=True)
+        return [grouped._on_hopper(*pair, sizes, form=form)[0] for form, pair in operands]
+
+    folder = "jax.experimental.pallas.ops.gpu"
+    kernels = {
+        f"{folder}.ragged_dot_mgpu": mock.Mock(ragged_dot=leaving_other_rows_unwritten),
+        f"{folder}.transposed_ragged_dot_mgpu": mock.Mock(
+            transposed_ragged_dot=multiplying_other_rows_by_zero
+        ),
+    }
+    with mock.patch.dict(sys.modules, kernels):
+        check(step, 256, SIZES[sizes], 128, "float32")
 
 
 @given(st.sampled_from([1, 37]), st.lists(st.integers(0, 14), min_size=5, max_size=5))
@@ -186,7 +216,7 @@ def test_the_product_of_a_large_mixture_fits(dtype):
     x, w, dy = (h100.shaped(shape, dtype) for shape in shapes)
     with h100.as_the_default_device():
         compiled = jo.jit(with_gradients).lower(x, w, h100.shaped((128,), "int32"), dy).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < (2e9 if dtype == "bfloat16" else 12e9)
+    assert compiled.memory_analysis().temp_size_in_bytes < (6e8 if dtype == "bfloat16" else 12e9)
     assert len(re.findall('target="mosaic_gpu', compiled.as_text())) == (
         3 if dtype == "bfloat16" else 0
     )

@@ -59,6 +59,12 @@ _permuted.defvjp(
 )
 
 
+def _by_experts(rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
+    """With `weights.mT`, a scan's backward pass would make a transposed copy of each layer."""
+    numbers = jax.lax.RaggedDotDimensionNumbers((([1], [2]), ([], [])), [0], [0])
+    return jax.lax.ragged_dot_general(rows, weights, sizes, numbers)
+
+
 @dataclasses.dataclass(frozen=True)
 class Experts:
     """Each token goes to its likeliest experts. None is dropped, however uneven the loads."""
@@ -91,10 +97,10 @@ class Experts:
         order, sizes = jnp.argsort(experts.reshape(-1)), picks.sum((0, 1), jnp.int32)
         inverse = jnp.argsort(order)
         rows = _permuted(jnp.repeat(tokens, self.chosen, axis=0), order, inverse)
-        gate, up = jnp.split(jax.lax.ragged_dot(rows, w[GATE_UP].mT, sizes), 2, axis=-1)
+        gate, up = jnp.split(_by_experts(rows, w[GATE_UP], sizes), 2, axis=-1)
         # Weighted here, so that no gradient needs the experts' results, which are wider.
         hidden = jax.nn.silu(gate) * up * _permuted(weights.reshape(-1, 1), order, inverse)
-        rows = jax.lax.ragged_dot(hidden.astype(x.dtype), w[DOWN].mT, sizes)
+        rows = _by_experts(hidden.astype(x.dtype), w[DOWN], sizes)
         y = _permuted(rows, inverse, order).reshape(*x.shape[:-1], self.chosen, -1).sum(-2)
         if self.shared:
             opening = jax.nn.sigmoid(w.project("shared_expert_gate", x))
