@@ -35,6 +35,15 @@ class Case(NamedTuple):
 
 
 QWEN3_14B = QWEN3_32B | dict(intermediate_size=17408, num_hidden_layers=40, num_attention_heads=40)
+LLAMA_3B = LLAMA_3_8B | dict(hidden_size=3072, intermediate_size=8192, num_hidden_layers=28)
+LLAMA_3B |= dict(num_attention_heads=24, tie_word_embeddings=True)
+QWEN_7B = LLAMA_3_8B | dict(model_type="qwen2", vocab_size=152064, hidden_size=3584)
+QWEN_7B |= dict(intermediate_size=18944, num_hidden_layers=28)
+QWEN_7B |= dict(num_attention_heads=28, num_key_value_heads=4)
+MISTRAL_12B = LLAMA_3_8B | dict(vocab_size=131072, hidden_size=5120, num_hidden_layers=40)
+MISTRAL_12B |= dict(head_dim=128)
+MISTRAL_24B = MISTRAL_12B | dict(intermediate_size=32768)
+LION_MIXTURE = dict(experts_per_token=8, optimizer="lion")
 CASES = [
     Case("Llama 3 8B", LLAMA_3_8B, 16384, "22GB", "by layer"),
     Case("Llama 3 8B", LLAMA_3_8B, 32768, "44GB", "global", dict(matmuls="float8")),
@@ -42,6 +51,16 @@ CASES = [
     Case("Qwen3-14B", QWEN3_14B, 16384, "44GB", "by layer", dict(optimizer="lion")),
     Case("Qwen3-32B", QWEN3_32B, 8192, "76GB", "by layer"),
     Case("Qwen3-30B-A3B", QWEN3_30B_A3B, 32768, "76GB", "by layer", dict(experts_per_token=8)),
+    Case("Qwen3-30B-A3B", QWEN3_30B_A3B, 65536, "20GB", "by layer", LION_MIXTURE),
+    Case("Qwen3-30B-A3B", QWEN3_30B_A3B, 16384, "44GB", "by layer", LION_MIXTURE),
+    Case("Llama 3.2 3B", LLAMA_3B, 32768, "11GB", "by layer"),
+    Case("Llama 3.2 3B", LLAMA_3B, 16384, "22GB", "global"),
+    Case("Qwen2.5-7B", QWEN_7B, 65536, "30GB", "by layer"),
+    Case("Qwen2.5-7B", QWEN_7B, 8192, "44GB", "global", dict(optimizer="lion")),
+    Case("Mistral 12B", MISTRAL_12B, 16384, "22GB", "by layer"),
+    Case("Mistral 12B", MISTRAL_12B, 32768, "76GB", "global"),
+    Case("Mistral 24B", MISTRAL_24B, 16384, "44GB", "by layer"),
+    Case("Mistral 24B", MISTRAL_24B, 32768, "76GB", "by layer", dict(matmuls="float8")),
 ]
 
 

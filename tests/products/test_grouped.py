@@ -2,7 +2,6 @@
 
 import functools
 import re
-import sys
 from unittest import mock
 
 import h100
@@ -87,7 +86,7 @@ def multiplying_other_rows_by_zero(left, right, *, group_sizes, **_):
 
 
 @pytest.mark.parametrize("sizes", SIZES)
-def test_hoppers_kernels_never_see_what_is_beyond_the_last_group(sizes):
+def test_hoppers_kernels_never_see_what_is_beyond_the_last_group(sizes, monkeypatch):
     """The stand-ins treat those rows as the kernels do."""
 
     def step(x, w, sizes, dy):
@@ -95,14 +94,11 @@ def test_hoppers_kernels_never_see_what_is_beyond_the_last_group(sizes):
         return [grouped._on_hopper(*pair, sizes, form=form)[0] for form, pair in operands]
 
     folder = "jax.experimental.pallas.ops.gpu"
-    kernels = {
-        f"{folder}.ragged_dot_mgpu": mock.Mock(ragged_dot=leaving_other_rows_unwritten),
-        f"{folder}.transposed_ragged_dot_mgpu": mock.Mock(
-            transposed_ragged_dot=multiplying_other_rows_by_zero
-        ),
-    }
-    with mock.patch.dict(sys.modules, kernels):
-        check(step, 256, SIZES[sizes], 128, "float32")
+    monkeypatch.setattr(f"{folder}.ragged_dot_mgpu.ragged_dot", leaving_other_rows_unwritten)
+    monkeypatch.setattr(
+        f"{folder}.transposed_ragged_dot_mgpu.transposed_ragged_dot", multiplying_other_rows_by_zero
+    )
+    check(step, 256, SIZES[sizes], 128, "float32")
 
 
 @given(st.sampled_from([1, 37]), st.lists(st.integers(0, 14), min_size=5, max_size=5))
