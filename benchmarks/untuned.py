@@ -1,16 +1,16 @@
 """Steps that fit the card as they are, under `jo.jit` and under `jax.jit` with optax."""
 
 import dataclasses
+import functools
 import gc
-import statistics
-import time
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from harness import Table
+from harness import Table, median_seconds
 from scanned_llama import Llama, Params
 from transformer import batches
 from unchanged import Case
@@ -33,11 +33,13 @@ class Untuned(Case):
     dtype: str = "bfloat16"
     has_muon: bool = False
     is_plain: bool = False
+    is_compact: bool = True  # or else ours has bfloat16 moments and no master, much as optax
 
     @property
     def tx(self) -> optax.GradientTransformation:
         if not self.is_plain:
-            offload = jo.Offload(moments="bfloat16" if self.has_muon else "int8", remainder="int8")
+            moments = "int8" if self.is_compact and not self.has_muon else "bfloat16"
+            offload = jo.Offload(moments=moments, remainder="int8" if self.is_compact else None)
             return (jo.muon if self.has_muon else jo.adamw)(
                 1e-5, max_grad_norm=1.0, offload=offload
             )
@@ -55,13 +57,17 @@ class Untuned(Case):
         arguments = *jax.eval_shape(self.init), next(batches(self.model, self.tokens))
         return jax.jit(self.train_step, donate_argnums=(0, 1)).lower(*arguments).compile()
 
-    def seconds(self, step: Callable[..., Any]) -> float:
-        carry, source, times = self.init(), batches(self.model, self.tokens), []
-        for batch in (jnp.asarray(next(source)) for _ in range(9)):
-            start = time.perf_counter()
-            *carry, _ = jax.block_until_ready(step(*carry, batch))
-            times.append(time.perf_counter() - start)
-        return statistics.median(times[3:])
+    def seconds(self, step: Callable[..., Any]) -> list[float]:
+        """Of a step that is waited for, and of one among several in a row."""
+        carry, batch = list(self.init()), jnp.asarray(next(batches(self.model, self.tokens)))
+
+        def run(steps: int) -> Any:
+            for _ in range(steps):
+                *carry[:], loss = step(*carry, batch)
+            return carry, loss
+
+        run(2)
+        return [median_seconds(functools.partial(run, n), 3) / n for n in (1, 10)]
 
 
 CASES = [
@@ -72,16 +78,18 @@ CASES = [
     Untuned("3B", tokens=8192, model=THREE_BILLION),
     Untuned("3B", tokens=2048, model=THREE_BILLION),
 ]
+WAYS: dict[str, dict[str, Any]] = {
+    "jax.jit with optax": {"is_plain": True},
+    "jo.jit, with an int8 remainder": {},
+    "jo.jit, with no master": {"is_compact": False},
+}
 
 
 def untuned() -> None:
-    table = Table(
-        "Steps that fit as they are", "Model", "Tokens", "jax.jit, ms", "jo.jit, ms", "Ratio"
-    )
-    for case in CASES:
-        times = []
-        for side in dataclasses.replace(case, is_plain=True), case:
-            gc.collect()
-            times.append(side.seconds(side.compiled()))
-        cells = (f"{1e3 * x:.1f}" for x in times)
-        table.row(case.name, f"{case.tokens:,}", *cells, f"{times[1] / times[0]:.2f}")
+    columns = "Model", "Tokens", "Way", "Waited for, ms", "In a row, ms"
+    table = Table("Steps that fit as they are", *columns)
+    for case, way in itertools.product(CASES, WAYS):
+        gc.collect()
+        side = dataclasses.replace(case, **WAYS[way])
+        cells = (f"{1e3 * x:.1f}" for x in side.seconds(side.compiled()))
+        table.row(case.name, f"{case.tokens:,}", way, *cells)

@@ -20,7 +20,7 @@ from harness import CARD_BYTES, HOST_BYTES, Table, deepest, peak_resident_bytes
 
 CONTEXT, VOCABULARY = 1024, 32000
 INT8, STATE_BYTES = jo.Offload(moments="int8"), 2.25  # for each parameter
-WARM_UP = 3  # steps
+WARM_UP = 3  # epochs
 
 
 def _model(way: str, layers: int, width: int) -> keras.Model:
@@ -89,8 +89,10 @@ def keras_largest(width: int = 4096, tokens: int = 4096) -> None:
     print(f"\n{schedule}")
 
 
-def _fit(way: str, layers: int, width: int, tokens: int, steps: int) -> tuple[list[float], float]:
-    """Keras's own loop on one batch: its losses, and its median step."""
+def _fit(
+    way: str, layers: int, width: int, tokens: int, epochs: int, steps: int
+) -> tuple[list[float], float]:
+    """Keras's own loop on one batch: each epoch's loss, and a step of the median epoch."""
     keras.backend.clear_session()
     gc.collect()
     keras.utils.set_random_seed(0)
@@ -102,23 +104,24 @@ def _fit(way: str, layers: int, width: int, tokens: int, steps: int) -> tuple[li
         on_epoch_end=lambda *_: times.append(time.perf_counter())
     )
     # KerasHub's own `fit` only adds preprocessing, for which it needs TensorFlow or Grain.
-    history = keras.Model.fit(
-        model, *_batch(tokens), tokens // CONTEXT, steps, 0, [timer], shuffle=False
-    )
-    return history.history["loss"], statistics.median(np.diff(times)[WARM_UP:])
+    data = jax.tree.map(lambda x: np.tile(x, (steps, 1)), _batch(tokens))
+    history = keras.Model.fit(model, *data, tokens // CONTEXT, epochs, 0, [timer], shuffle=False)
+    return history.history["loss"], statistics.median(np.diff(times)[WARM_UP:]) / steps
 
 
 def keras_trains(
     cases: Sequence[tuple[str, int]] = (("ours", 81),),
     width: int = 4096,
     tokens: int = 4096,
-    steps: int = 10,
+    epochs: int = 10,
+    steps: int = 1,  # in an epoch
 ) -> dict[str, float]:
     """The default is a little under what `keras_largest` finds, for the process's own memory."""
     columns = "Way", "Layers", "G parameters", "s", "Losses", "Link GB/s"
-    table, seconds = Table(f"{steps} steps on one batch of {tokens:,} tokens", *columns), {}
+    title = f"{epochs * steps} steps on one batch of {tokens:,} tokens"
+    table, seconds = Table(title, *columns), {}
     for way, layers in cases:
-        losses, seconds[way] = _fit(way, layers, width, tokens, steps)
+        losses, seconds[way] = _fit(way, layers, width, tokens, epochs, steps)
         size, listed = _parameters(layers, width) / 1e9, ", ".join(f"{x:.3f}" for x in losses)
         table.row(way, layers, f"{size:.2f}", f"{seconds[way]:.3f}", listed, link.measure())
     print(f"\nThe process held at most {peak_resident_bytes() / 1e9:.1f} GB of host memory.")
@@ -126,5 +129,6 @@ def keras_trains(
 
 
 def keras_speed(layers: int = 4, width: int = 4096, tokens: int = 32768) -> None:
-    seconds = keras_trains([("Keras", layers), ("ours", layers)], width, tokens)
+    """At an epoch's end Keras waits and visits every variable, so an epoch has several steps."""
+    seconds = keras_trains([("Keras", layers), ("ours", layers)], width, tokens, 8, 8)
     print(f"\nOur step takes {seconds['ours'] / seconds['Keras']:.3f} of the time of Keras's.")

@@ -163,6 +163,12 @@ def within(request: Request, budget: Budget) -> Scheduled:
         both = (attempt, point), (other, other.run(budget))
         return min(both, key=lambda x: _rank(x[1], budget))
 
+    # Only if nothing had to give way, since all else that may be saved is worth more.
+    is_roomy = point.estimate.choices == attempt.first
+    if is_roomy and attempt.step.stages.casts and not attempt.step.loops:
+        other = attempt.cut_again(Cuts(saves_casts=True))
+        if budget.fits(other.step.estimate(other.first)):
+            attempt, point = tried(other)
     if hoisted := with_weights_rounded_once(request.jaxpr):
         attempt, point = tried(_Attempt(request._replace(jaxpr=hoisted), budget))
     # A second backward pass can be quicker than the gradients' way over the link.

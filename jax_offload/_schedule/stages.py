@@ -44,6 +44,7 @@ class Cuts(NamedTuple):
     stride: int = 1  # at one in so many of its narrow places
     # One in so many stages' inputs are saved. The backward pass computes the others from those.
     spacing: int = 1
+    saves_casts: bool = False  # of weights, which each stage otherwise makes for itself
 
 
 class Stages:
@@ -86,6 +87,7 @@ class Stages:
         self._floating: set[Node] = set()
         # Roundings to float8 for a loop. Each has a stage, after which its weight can leave.
         self._before_loops: set[Node] = set()
+        self.casts: set[Node] = set()  # of the weights that a forward pass reads, to fewer bytes
         self._placed: dict[Node, int] = {}  # what heavy nodes need, in the order that they do
         self._readers: dict[Value, set[int]] = collections.defaultdict(set)  # forward stages
         self._handed_until: dict[Value, int] = {}  # the last of those, for another stage's result
@@ -192,13 +194,22 @@ class Stages:
                 for node in nodes:
                     if anchor.name in _LOOPS and is_rounding(node):
                         self._before_loops.add(node)
-                    if made.isdisjoint(node.inputs) and self._may_float(node):
+                    if not is_backward and self._casts_a_weight(node):
+                        self.casts.add(node)
+                    if node in self.casts and self.cuts and self.cuts.saves_casts:
+                        run.append(node)
+                    elif made.isdisjoint(node.inputs) and self._may_float(node):
                         self._floating.add(node)
                     elif is_backward or not number or not self._can_go_first(node, own):
                         run.append(node)
                         own.update(node.outputs)
                         made.update(filter(self.is_large, node.outputs))
             yield is_backward, run
+
+    def _casts_a_weight(self, node: Node) -> bool:
+        if node.name != "convert_element_type" or node.inputs[0].argument is None:
+            return False
+        return self._may_float(node) and node.outputs[0].nbytes < node.inputs[0].nbytes
 
     def _can_go_first(self, node: Node, own: set[Value]) -> bool:
         """Whether it is small and needs none of a pass's `own` values.
@@ -251,7 +262,7 @@ class Stages:
                     self._handed_until[value] = here
         if self.cuts:
             repeatable = (x for x in run if self.costs.kind(x).is_repeatable and not is_a_choice(x))
-            made = (x for node in repeatable for x in node.outputs)
+            made = (x for node in repeatable if node not in self.casts for x in node.outputs)
             self.optional.update(filter(self.is_large, made))
             self.optional -= self.results | {
                 x

@@ -5,6 +5,7 @@
 
 import dataclasses
 import functools
+import re
 
 import h100
 import jax
@@ -221,3 +222,20 @@ def test_a_full_host_holds_attentions_results_and_not_what_is_cheaper_to_compute
         batch = h100.shaped((1, context + 1), "int32")
         lowered = step.lower(params, h100.state_for(case.tx, params), batch)
     assert lowered.as_text().count("@__cudnn$fmhaSoftmax(") == model.layers
+
+
+def test_a_weight_is_cast_once_if_there_is_room_to_save_the_cast():
+    def loss(params, x):
+        for w in params:
+            x = jnp.tanh(x @ w.astype(x.dtype))
+        return jnp.sum(x, dtype=jnp.float32)
+
+    def casts(memory):
+        step = jo.jit(step_of(loss, tx), memory=memory, **DONATION)
+        lowered = step.lower(params, h100.state_for(tx, params), batch)
+        assert jo.explain(lowered.compile()).device_bytes <= memory
+        return len(re.findall(r"convert .*xf32>\) -> tensor<4096x4096xbf16>", lowered.as_text()))
+
+    tx, params = jo.adamw(1e-4), [h100.shaped((4096, 4096))] * 8
+    batch = h100.shaped((256, 4096), "bfloat16")
+    assert casts(4e9) == len(params) < casts(1.9e9)

@@ -414,3 +414,16 @@ def test_a_step_may_mark_an_array_as_reduced():
     with jax.set_mesh(mesh):
         args = jax.device_put((X[0].T, X[1]), (jax.P(), jax.P("x")))
         assert_close(jo.jit(step)(*args), X[1].sum(0)[:, None] * np.ones(32), 1e-2)
+
+
+def test_mixed_precision_has_the_plain_steps_gradients_with_its_casts_saved():
+    def gradient(params, x):
+        def mixed(params):
+            return loss(optax.tree.cast(params, "bfloat16"), x.astype("bfloat16"))
+
+        return jax.grad(mixed)(params)
+
+    params, step = init_weights(jax.random.key(0)), jo.jit(gradient, memory="1GB")
+    assert_close(step(params, X), jax.jit(gradient)(params, X), 2e-2)
+    casts = re.findall(r"convert .*xf32>\) -> tensor<64x256xbf16>", step.lower(params, X).as_text())
+    assert len(casts) == DEPTH
