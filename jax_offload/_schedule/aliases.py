@@ -69,6 +69,7 @@ def _ancestors(new: Value, results: set[Value], costs: Costs) -> Iterator[tuple[
             operands = [] if k is None else [operands[k]]
         elif costs.kind(node).is_heavy:
             continue
-        alike = [x for x in operands if getattr(x.aval, "size", None) == new.aval.size]
+        # Through a scalar, such as a global norm, every array of one element reaches all others.
+        alike = [x for x in operands if _is_array(x) and x.aval.size == new.aval.size]
         pending += [(distance + 1, x) for x in dict.fromkeys(alike) if x not in seen]
         seen.update(alike)

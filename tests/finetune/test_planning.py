@@ -74,7 +74,8 @@ def test_packed_rows_of_a_large_model_compile_for_a_small_card(on_an_h100, confi
 def test_a_row_of_262144_tokens_compiles_within_the_card_and_the_pinned_pool(on_an_h100):
     flags = "--batch=1", "--context=262144", "--clip=by-layer", "--moments=int8", "--remainder=int8"
     config = LLAMA_3_8B | {"max_position_embeddings": 1 << 18}
-    chooser = planner(config, *flags, "--device-memory=72GB", is_packed=False)
+    # A longer run would unroll its layers, which takes minutes to compile.
+    chooser = planner(config, *flags, "--device-memory=72GB", "--steps=1", is_packed=False)
     memory = compiled(chooser, chooser.for_a_new_run()).memory_analysis()
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 72e9
     assert memory.host_temp_size_in_bytes <= 60 << 30

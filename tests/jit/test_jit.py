@@ -3,6 +3,7 @@
 import functools
 import pickle
 import re
+from unittest import mock
 
 import equinox as eqx
 import flax.linen as nn
@@ -18,6 +19,7 @@ from flax.training.train_state import TrainState
 from helpers import ON_GPU, assert_close, benchmark_module, beside_the_workspace, on_host
 
 import jax_offload as jo
+from jax_offload._schedule import aliases
 
 DEPTH, WIDTH = 4, 64
 X = np.random.default_rng(0).standard_normal((4, 32, WIDTH), np.float32)
@@ -427,3 +429,14 @@ def test_mixed_precision_has_the_plain_steps_gradients_with_its_casts_saved():
     assert_close(step(params, X), jax.jit(gradient)(params, X), 2e-2)
     casts = re.findall(r"convert .*xf32>\) -> tensor<64x256xbf16>", step.lower(params, X).as_text())
     assert len(casts) == DEPTH
+
+
+def test_a_global_norm_does_not_make_planning_pair_every_small_array_with_every_other():
+    def step(xs):
+        norm = jnp.sqrt(sum(jnp.sum(x * x) for x in xs))
+        return [x / norm for x in xs]
+
+    with mock.patch.object(aliases, "matched", wraps=aliases.matched) as matched:
+        results = jo.jit(step, memory="1GB", donate_argnums=0)([jnp.ones(1) for _ in range(16)])
+    assert_close(results, [np.float32([0.25])] * 16)
+    assert {len(x.args[0]) for x in matched.call_args_list} == {16}
