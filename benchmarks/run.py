@@ -18,7 +18,6 @@ SUITES = {
     "float8_32b": ("unchanged", "an 80 GB GPU and 128 GiB of host memory"),
     "micro_batches": ("unchanged", "an 80 GB GPU and 64 GiB of host memory"),
     "pipelined_8b": ("unchanged", "a GPU of 48 GB and 96 GiB of host memory"),
-    "long_rows": ("unchanged", "an 80 GB GPU and 128 GiB of host memory"),
     "longest_row": ("unchanged", "JAX's CUDA plugin and ten minutes"),
     "float8_loss": ("float8_loss", "a GPU"),
     "grouped_product": ("experts", "a GPU"),
@@ -70,7 +69,7 @@ SUITES = {
 }
 # Of the card, for JAX. Tunix's models are chosen to fill 0.9, and autotuning needs room too.
 SHARES = dict.fromkeys(["unchanged_8b", "unchanged_32b", "streamed_70b", "tunix_trains"], 0.96)
-SHARES |= dict.fromkeys(["beside_liger", "float8_32b", "micro_batches", "long_rows"], 0.96)
+SHARES |= dict.fromkeys(["beside_liger", "float8_32b", "micro_batches"], 0.96)
 SHARES |= dict.fromkeys(["keras_trains", "keras_speed", "planner"], 0.96)
 SHARES |= dict.fromkeys(["trainstream", "trainstream_on_host"], 0.4)
 # Tunix's own jit takes no options. These are the ones that jo.jit sets.

@@ -138,10 +138,7 @@ CASES = [
         ]
         for matmuls in (None, "float8")
     ),
-    *(
-        Case(f"8B, one row of {n:,}", memory, n, model=dataclasses.replace(LLAMA_3_8B, context=n))
-        for n, memory in [(65536, "22GB"), (262144, "80GB"), (524288, "80GB")]
-    ),
+    Case("8B, one row", "80GB", 524288, model=dataclasses.replace(LLAMA_3_8B, context=524288)),
 ]
 
 
@@ -267,17 +264,13 @@ def micro_batches() -> None:
     measure(range(11, 15))
 
 
-def long_rows() -> None:
-    measure([15, 16])
-
-
 def longest_row() -> None:
     """It is compiled for an H100, with no GPU."""
     import h100
 
     # The default is 64, and this is all the host memory that the state leaves.
     os.environ["XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"] = "86"
-    case, columns = CASES[17], ("Device GB", "Host GB", "Planned s", "Computed again")
+    case, columns = CASES[15], ("Device GB", "Host GB", "Planned s", "Computed again")
     params = h100.like(jax.eval_shape(case.model.init_as_list))
     batch = h100.shaped((1, case.tokens + 1), "int32")
     step = jo.jit(case.train_step, memory=case.memory, host_memory="120GB", donate_argnums=(0, 1))

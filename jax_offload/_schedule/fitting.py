@@ -141,6 +141,14 @@ class _Attempt:
             points.append(self.search.run(self.first, budget, worth))
         return min(points, key=rank)
 
+    def may_need_parts(self, point: Point) -> bool:
+        """Of its experts. In the planner's scans, those free only a product's scratch memory."""
+        budget, layers = self.budget, self.step.layers.values()
+        nodes = (x for layer in layers for body in layer.bodies.values() for x in body.nodes)
+        freed = max((self.step.costs.of_node(x).work for x in nodes), default=0)
+        is_lost = point.estimate.device_bytes - freed > budget.device_bytes
+        return not budget.fits(point.estimate) and not (budget.wants_only_figures and is_lost)
+
     def lacks_room_for_gradients(self, point: Point) -> bool:
         """Whether it parks any, or cannot fit since the host has no room for them either."""
         gradients, waiting = self.step.demand.plan.stacks.gradients, point.estimate.choices.parked
@@ -182,7 +190,7 @@ def within(request: Request, budget: Budget) -> Scheduled:
     for cuts in (Cuts(2), Cuts(2, spacing=2), Cuts(2, spacing=4)):
         if attempt.search.met_the_hosts_limit and not attempt.step.layers:
             attempt, point = tried(attempt.cut_again(cuts))
-    if not budget.fits(point.estimate) and (in_parts := with_experts_in_parts(request.jaxpr)):
+    if attempt.may_need_parts(point) and (in_parts := with_experts_in_parts(request.jaxpr)):
         attempt, point = tried(_Attempt(attempt.request._replace(jaxpr=in_parts), budget))
     is_short = not budget.fits(point.estimate)
     # The estimate is too high if it is not known how the step is split, or if it holds a step.

@@ -76,7 +76,12 @@ class Way:
 
 def _outcome(work: Workload, recipe: Recipe) -> Point | DoesNotFit:
     """The advice asks again about steps that were tried as ways."""
-    if (key := (recipe, work.batch, work.hardware.host_memory)) not in work.outcomes:
+    key = recipe, work.batch, work.hardware.host_memory
+    # A global clip needs no less than one by layer, though near the limit it may have more luck.
+    twin = work.outcomes.get((dataclasses.replace(recipe, clip="by-layer"), *key[1:]))
+    if isinstance(twin, DoesNotFit) and 4 * twin.lacking_bytes > twin.least_bytes:
+        return twin
+    if key not in work.outcomes:
         try:
             work.outcomes[key] = _scheduled(work, recipe)
         except DoesNotFit as error:
@@ -236,12 +241,6 @@ def _fitting(work: Workload, recipe: Recipe) -> tuple[Recipe, Point] | None:
     return (recipe, found) if isinstance(found, Point) else None
 
 
-def _is_far_off(work: Workload, recipe: Recipe) -> bool:
-    """Then no global clip fits either. Nearer the limit, the search may have more luck with one."""
-    found = _outcome(work, recipe)
-    return isinstance(found, DoesNotFit) and 2 * found.lacking_bytes > found.least_bytes
-
-
 @collector_paused()
 def ways(work: Workload) -> tuple[Way, ...]:
     """The best comes first. A master is given up only where no format that has one fits."""
@@ -253,8 +252,6 @@ def ways(work: Workload) -> tuple[Way, ...]:
         if not fitting and ladder[0].remainder == "none":
             fitting = [_fitting(work, ladder[0])]
         found.update(filter(None, fitting))
-        if not found and ladder[0].clip != "global" and _is_far_off(work, ladder[0]):
-            break
 
     def rank(recipe: Recipe) -> float:
         degrees = _DEGREES[recipe.moments] + _DEGREES[recipe.remainder] + 2 * _DEGREES[recipe.sums]
