@@ -133,8 +133,8 @@ CASES = [
             micro_batch=micro_batch,
         )
         for name, model, tokens, micro_batch in [
-            ("7B", QWEN_25_7B, 524288, 8192),
-            ("14B", QWEN_25_14B, 524288, 8192),
+            ("7B", QWEN_25_7B, 131072, 8192),
+            ("14B", QWEN_25_14B, 131072, 8192),
         ]
         for matmuls in (None, "float8")
     ),
