@@ -143,11 +143,13 @@ class _Attempt:
 
     def may_need_parts(self, point: Point) -> bool:
         """Of its experts. In the planner's scans, those free only a product's scratch memory."""
-        budget, layers = self.budget, self.step.layers.values()
-        nodes = (x for layer in layers for body in layer.bodies.values() for x in body.nodes)
-        freed = max((self.step.costs.of_node(x).work for x in nodes), default=0)
-        is_lost = point.estimate.device_bytes - freed > budget.device_bytes
-        return not budget.fits(point.estimate) and not (budget.wants_only_figures and is_lost)
+        if self.budget.fits(point.estimate):
+            return False
+        if not self.budget.wants_only_figures:
+            return True
+        bodies = (x for layer in self.step.layers.values() for x in layer.bodies.values())
+        freed = max((self.step.costs.of_node(x).work for y in bodies for x in y.nodes), default=0)
+        return point.estimate.device_bytes - freed <= self.budget.device_bytes
 
     def lacks_room_for_gradients(self, point: Point) -> bool:
         """Whether it parks any, or cannot fit since the host has no room for them either."""
