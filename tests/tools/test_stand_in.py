@@ -7,9 +7,10 @@ import jax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from model_configs import LLAMA_3_8B, QWEN3_30B_A3B
+from model_configs import GEMMA4_12B, LLAMA_3_8B, QWEN3_5_9B, QWEN3_30B_A3B, QWEN3_32B
 
 from jax_offload._tools.planner import stand_in
+from jax_offload.finetune.models.configs import from_config
 
 
 def size(model):
@@ -23,11 +24,14 @@ def size(model):
     st.booleans(),
     st.sampled_from([1, 8, 128]),
     st.sampled_from([12, 50000]),
+    st.integers(0, 5),
 )
-def test_the_model_is_found_in_any_layout(sizes, axis, tied, transposed, experts, vocabulary):
+def test_the_model_is_found_in_any_layout(
+    sizes, axis, tied, transposed, experts, vocabulary, vectors
+):
     width, layers, hidden = sizes
     mlp = [(experts, *x)[experts == 1 :] for x in [(width, hidden)] * 2 + [(hidden, width)]]
-    layer = [(width, width), (width, 128)] * 2 + [(width,)] * 2
+    layer = [(width, width), (width, 128)] * 2 + [(width,)] * 2 + [(128,)] * vectors
     layer += [(*x[:-2], *x[:-3:-1]) for x in mlp] if transposed else mlp
     shapes = layer * layers if axis is None else [(*x[:axis], layers, *x[axis:]) for x in layer]
     found = stand_in.of_shapes([*shapes, *[(vocabulary, width)] * (2 - tied)], 2)
@@ -49,6 +53,34 @@ def test_the_width_is_found_in_other_layouts(shapes, width):
     found = stand_in.of_shapes(shapes, 2)
     assert (found.model.width, found.layer_axis) == (width, None)
     assert size(found.model) == pytest.approx(sum(map(math.prod, shapes)), rel=0.01)
+
+
+TIED = dict(hidden_size=2560, intermediate_size=9728, tie_word_embeddings=True)
+
+
+@pytest.mark.parametrize("stacked", [True, False], ids=["stacked", "a list"])
+@pytest.mark.parametrize(
+    "config",
+    [
+        QWEN3_32B | TIED | dict(num_hidden_layers=36, num_attention_heads=32),
+        LLAMA_3_8B | TIED | dict(model_type="qwen2"),
+        LLAMA_3_8B | dict(model_type="olmo3", num_hidden_layers=64),
+        LLAMA_3_8B | dict(model_type="phi3"),
+        GEMMA4_12B,
+        QWEN3_5_9B,
+        dict(model_type="qwen3_5_moe_text"),
+    ],
+    ids=lambda x: x["model_type"],
+)
+def test_a_familys_shapes_give_its_width_and_depth(config, stacked):
+    real = from_config(config)
+    shapes = [x.shape for x in jax.tree.leaves(real.abstract())]
+    if not stacked:
+        rest = [x for x in shapes if x in ((real.vocabulary, real.width), (real.width,))]
+        shapes = rest + [x[1:] for x in shapes if x not in rest for _ in range(x[0])]
+    found = stand_in.of_shapes(shapes, 8)
+    assert (found.model.width, len(found.model.layers)) == (real.width, len(real.layers))
+    assert (found.model.vocabulary, found.layer_axis) == (real.vocabulary, 0 if stacked else None)
 
 
 @pytest.mark.parametrize("depths", [(4, 28), (1, 31), (16, 16)])

@@ -60,25 +60,47 @@ def of_size(size: int) -> Model:
     return _llama(1, max(1, left - 3 * hidden * depth), width, depth, width, width, Mlp(hidden))
 
 
+def _matrices(shapes: Sequence[Shape]) -> list[Shape]:
+    return [x for x in shapes if len(x) > 1 and all(x)]
+
+
 def _width_of(matrices: Sequence[Shape]) -> int:
     """The length of the axis that nearly all matrices share."""
     usual, shares = _usual_width(sum(map(math.prod, matrices))), collections.Counter[int]()
     for shape in matrices:
         shares.update(dict.fromkeys(shape, math.prod(shape)))
-    # A stack's depth, or an MLP's hidden width, can be as common, but is in fewer leaves.
+    # A stack's depth can be as common, but is far shorter. An MLP's width is in fewer leaves.
     common = [x for x, share in shares.items() if share >= 0.8 * max(shares.values())]
+    common = [x for x in common if 10 * x > usual] or common
     return min(common, key=lambda x: (-sum(x in y for y in matrices), abs(math.log(x / usual))))
 
 
-def _layer_axis(matrices: Sequence[Shape], width: int) -> int | None:
-    """Unrolled layers may have an axis of heads or experts, but they have plain matrices too."""
+def _layer_axis(shapes: Sequence[Shape], width: int) -> int | None:
+    """Unrolled layers may have an axis of heads or experts, but they have plain matrices too.
+
+    If they have none, their many norms tell them from many short scans.
+    """
+    matrices = _matrices(shapes)
     largest = max((x for x in matrices if len(x) > 2), key=math.prod, default=None)
-    if largest is None or matrices.count(largest) > 12:
+    if largest is None or min(matrices.count(largest), shapes.count((width,))) > 12:
         return None
     agree = [sum(x[k] == largest[k] for x in matrices) for k in (0, 1)]
     axis = max((0, 1), key=lambda k: (largest[k] != width, agree[k], -largest[k]))
     depths = {x[axis] for x in matrices if len(x) > 2}
     return axis if sum(len(x) == 2 and x[axis] not in depths for x in matrices) < 4 else None
+
+
+def _count_of_mlps(counts: collections.Counter[Shape]) -> int:
+    """Every layer has one, whatever its attention. It is 0 if the shapes do not tell.
+
+    An MLP's last matrix is the transpose of the others, or half of a gate joined with its twin.
+    """
+    by_size = collections.defaultdict[int, list[int]](list)
+    for shape, count in counts.items():
+        by_size[math.prod(shape)].append(count)
+    size = max(by_size, key=lambda x: x * sum(by_size[x]), default=0)
+    found = by_size[size]
+    return min(found) if len(found) > 1 or (found and found == by_size[size // 2]) else 0
 
 
 def _layers_of(matrices: Sequence[Shape], axis: int | None) -> tuple[int, dict[Shape, float]]:
@@ -95,16 +117,17 @@ def _layers_of(matrices: Sequence[Shape], axis: int | None) -> tuple[int, dict[S
             sizes = [math.prod(x) for x in matrices if x[axis] == length]
             count = sizes.count(max(sizes))
             depth += length * max(1, count // 3 if count % 3 == 0 else count // 2)
+    depth = max(depth, _count_of_mlps(counts))
     return depth, {x: n / depth for x, n in counts.items()}
 
 
 def of_shapes(shapes: Sequence[Shape], experts_per_token: int) -> StandIn:
     """The transformer that the shapes most likely are, or else a usual one of their size."""
-    size, matrices = sum(map(math.prod, shapes)), [x for x in shapes if len(x) > 1 and all(x)]
+    size, matrices = sum(map(math.prod, shapes)), _matrices(shapes)
     if not matrices:
         return StandIn(of_size(size), None)
     width = _width_of(matrices)
-    axis, counts = _layer_axis(matrices, width), collections.Counter(map(frozenset, matrices))
+    axis, counts = _layer_axis(shapes, width), collections.Counter(map(frozenset, matrices))
     depths = {x[axis] for x in matrices if len(x) > 2} if axis is not None else set()
     rare = [x for x in matrices if len(x) == 2 and width in x and counts[frozenset(x)] <= 2]
     rare = [x for x in rare if depths.isdisjoint(x)]
