@@ -366,14 +366,25 @@ class Search:
         def charged(estimate: Estimate) -> float:
             return estimate.timeline.seconds + _LINK_CHARGE * estimate.link_bytes / rate
 
-        for k in reversed(range(len(earlier))):
-            if budget.needs(best) > _FILLED * budget.device_bytes:
-                break
-            others = [*earlier[:k], *earlier[k + 1 :]]
-            new = self.step.estimate(_applied([*others, last], first))
+        @functools.cache
+        def without(*needless: int) -> Estimate:
+            others = [x for k, x in enumerate(earlier) if k not in needless]
+            return self.step.estimate(_applied([*others, last], first))
+
+        def has_room() -> bool:
+            return budget.needs(best) <= _FILLED * budget.device_bytes
+
+        if not has_room():
+            return point
+        taken_back = list[int]()
+        # The dearest go first, since there may be room for only one.
+        for k in sorted(reversed(range(len(earlier))), key=lambda k: charged(without(k))):
+            new = without(*taken_back, k)
             is_as_fast = charged(new) <= charged(best) and new.timeline.seconds <= point.seconds
             if is_as_fast and budget.fits(new) and not budget.overfills_the_host(new, best):
-                earlier, best = others, new
+                taken_back, best = [*taken_back, k], new
+            if not has_room():
+                break
         return point._replace(estimate=best)
 
 
