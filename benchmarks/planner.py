@@ -43,6 +43,14 @@ QWEN_7B |= dict(num_attention_heads=28, num_key_value_heads=4)
 MISTRAL_12B = LLAMA_3_8B | dict(vocab_size=131072, hidden_size=5120, num_hidden_layers=40)
 MISTRAL_12B |= dict(head_dim=128)
 MISTRAL_24B = MISTRAL_12B | dict(intermediate_size=32768)
+MISTRAL_22B = LLAMA_3_8B | dict(vocab_size=32768, hidden_size=6144, intermediate_size=16384)
+MISTRAL_22B |= dict(num_hidden_layers=56, num_attention_heads=48)
+YI_9B = LLAMA_3_8B | dict(vocab_size=64000, intermediate_size=11008, num_hidden_layers=48)
+YI_9B |= dict(num_key_value_heads=4)
+LLAMA_13B = LLAMA_3_8B | dict(vocab_size=32000, hidden_size=5120, intermediate_size=13824)
+LLAMA_13B |= dict(num_hidden_layers=40, num_attention_heads=40, num_key_value_heads=40)
+QWEN3_4B = QWEN3_32B | dict(hidden_size=2560, intermediate_size=9728, num_hidden_layers=36)
+QWEN3_4B |= dict(num_attention_heads=32, tie_word_embeddings=True)
 LION_MIXTURE = dict(experts_per_token=8, optimizer="lion")
 CASES = [
     Case("Llama 3 8B", LLAMA_3_8B, 16384, "22GB", "by layer"),
@@ -61,6 +69,18 @@ CASES = [
     Case("Mistral 12B", MISTRAL_12B, 32768, "76GB", "global"),
     Case("Mistral 24B", MISTRAL_24B, 16384, "44GB", "by layer"),
     Case("Mistral 24B", MISTRAL_24B, 32768, "76GB", "by layer", dict(matmuls="float8")),
+    Case("Mistral 22B", MISTRAL_22B, 16384, "44GB", "by layer"),
+    Case("Mistral 22B", MISTRAL_22B, 32768, "76GB", "by layer", dict(matmuls="float8")),
+    Case("Mistral 22B", MISTRAL_22B, 8192, "76GB", "global"),
+    Case("Yi 9B", YI_9B, 16384, "22GB", "by layer"),
+    Case("Yi 9B", YI_9B, 32768, "44GB", "global"),
+    Case("Yi 9B", YI_9B, 65536, "76GB", "by layer", dict(matmuls="float8")),
+    Case("Llama 2 13B", LLAMA_13B, 8192, "22GB", "by layer"),
+    Case("Llama 2 13B", LLAMA_13B, 32768, "76GB", "global", dict(matmuls="float8")),
+    Case("Llama 2 13B", LLAMA_13B, 32768, "44GB", "by layer", dict(optimizer="lion")),
+    Case("Qwen3-4B", QWEN3_4B, 16384, "14GB", "by layer"),
+    Case("Qwen3-4B", QWEN3_4B, 32768, "22GB", "global"),
+    Case("Qwen3-4B", QWEN3_4B, 65536, "30GB", "by layer", dict(matmuls="float8")),
 ]
 
 
