@@ -14,7 +14,7 @@ import numpy as np
 import optax
 import scanned_llama
 from harness import Table, median_seconds
-from model_configs import LLAMA_3_8B, QWEN3_30B_A3B, QWEN3_32B
+from model_configs import LLAMA_3_8B, QWEN3_4B, QWEN3_30B_A3B, QWEN3_32B
 
 import jax_offload as jo
 from jax_offload._schedule.cards import card_hardware
@@ -49,8 +49,6 @@ YI_9B = LLAMA_3_8B | dict(vocab_size=64000, intermediate_size=11008, num_hidden_
 YI_9B |= dict(num_key_value_heads=4)
 LLAMA_13B = LLAMA_3_8B | dict(vocab_size=32000, hidden_size=5120, intermediate_size=13824)
 LLAMA_13B |= dict(num_hidden_layers=40, num_attention_heads=40, num_key_value_heads=40)
-QWEN3_4B = QWEN3_32B | dict(hidden_size=2560, intermediate_size=9728, num_hidden_layers=36)
-QWEN3_4B |= dict(num_attention_heads=32, tie_word_embeddings=True)
 LION_MIXTURE = dict(experts_per_token=8, optimizer="lion")
 CASES = [
     Case("Llama 3 8B", LLAMA_3_8B, 16384, "22GB", "by layer"),

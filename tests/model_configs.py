@@ -24,6 +24,8 @@ QWEN3_32B = dict(
     max_position_embeddings=40960,
     rope_theta=1e6,
 )
+QWEN3_4B = QWEN3_32B | dict(hidden_size=2560, intermediate_size=9728, num_hidden_layers=36)
+QWEN3_4B |= dict(num_attention_heads=32, tie_word_embeddings=True)
 QWEN3_30B_A3B = dict(
     model_type="qwen3_moe",
     num_hidden_layers=48,

@@ -7,7 +7,7 @@ import jax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from model_configs import GEMMA4_12B, LLAMA_3_8B, QWEN3_5_9B, QWEN3_30B_A3B, QWEN3_32B
+from model_configs import GEMMA4_12B, LLAMA_3_8B, QWEN3_4B, QWEN3_5_9B, QWEN3_30B_A3B
 
 from jax_offload._tools.planner import stand_in
 from jax_offload.finetune.models.configs import from_config
@@ -55,15 +55,12 @@ def test_the_width_is_found_in_other_layouts(shapes, width):
     assert size(found.model) == pytest.approx(sum(map(math.prod, shapes)), rel=0.01)
 
 
-TIED = dict(hidden_size=2560, intermediate_size=9728, tie_word_embeddings=True)
-
-
 @pytest.mark.parametrize("stacked", [True, False], ids=["stacked", "a list"])
 @pytest.mark.parametrize(
     "config",
     [
-        QWEN3_32B | TIED | dict(num_hidden_layers=36, num_attention_heads=32),
-        LLAMA_3_8B | TIED | dict(model_type="qwen2"),
+        QWEN3_4B,
+        QWEN3_4B | dict(model_type="qwen2"),
         LLAMA_3_8B | dict(model_type="olmo3", num_hidden_layers=64),
         LLAMA_3_8B | dict(model_type="phi3"),
         GEMMA4_12B,
