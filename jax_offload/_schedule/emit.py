@@ -19,6 +19,7 @@ from jax_offload._core.barriers import barrier, zeros_after
 from jax_offload._core.compat import is_on_host, is_ref, scan_sections
 from jax_offload._core.jaxprs import in_context_of
 from jax_offload._core.types import Arrays
+from jax_offload._fused.spec import StepSpec
 from jax_offload._graph.dataflow import Environment, Node, Value
 from jax_offload._graph.kinds import Kind
 from jax_offload._memory import placement
@@ -73,6 +74,8 @@ class Emitter:
         self.device, self.host = Environment(step.flow.closed_over), Environment()
         self.pending: list[_Pending] = []
         self.finished: list[Value] = []  # and not yet tied to any later work
+        # The statistics of a call's later leaves. Before a barrier each would need a kernel.
+        self.untied: set[Value] = set()
         self.zero = jnp.int32(0)  # which exists once the last boundary is passed
         self.boundary = 0
         self.reused = Environment()  # the host arrays of gradients that an update has written over
@@ -95,7 +98,7 @@ class Emitter:
             for copy in copies:
                 starting[copy.start].append(((self._store, self._fetch)[direction], copy))
         before, arriving = None, {copy.end: copy.values for copy in timeline.fetches}
-        for self.boundary, stage in enumerate((*self.plan.stages, None)):  # noqa: B020
+        for self.boundary, stage in enumerate((*self._joined_stages(), None)):  # noqa: B020
             for value in arriving.get(self.boundary, ()):  # or a barrier would hold its last copy
                 if value in self.host or any(value in x.values for x in self.pending):
                     self.device.pop(value, None)
@@ -108,6 +111,31 @@ class Emitter:
             self._result(x) if x.argument is None else arguments[x.argument]
             for x in self.step.flow.results
         ]
+
+    def _joined_stages(self) -> list[Stage]:
+        """Updates with no copy between them share calls, so the first stage takes them all."""
+        stages, timeline, first = list(self.plan.stages), self.plan.timeline, 0
+        busy = {k for x in (*timeline.stores, *timeline.fetches) for k in (x.start, x.end)}
+        passes = list(map(self._pass_in_place, stages))
+        for k, stage in enumerate(stages):
+            if k == 0 or k in busy or passes[k] is None or passes[k] is not passes[first]:
+                first = k
+                continue
+            fields = "nodes", "inputs", "outputs"
+            both = {x: [*getattr(stages[first], x), *getattr(stage, x)] for x in fields}
+            stages[first] = stages[first]._replace(**both)
+            stages[k] = stage._replace(nodes=[], inputs=[], outputs=[])
+        return stages
+
+    def _pass_in_place(self, stage: Stage) -> StepSpec | None:
+        """The one pass of our kernels that is all of a stage's work, if it takes no new memory."""
+        updates = [x.operation for x in stage.nodes if isinstance(x.operation, LeafOperation)]
+        others = (x for x in stage.nodes if not isinstance(x.operation, LeafOperation))
+        if not updates or stage.ring or any(x not in self.step.stages.lazy for x in others):
+            return None
+        spec = updates[0].spec
+        are_alike = all(x.spec is spec and x.leaf.fused for x in updates)
+        return spec if are_alike and len(spec.passes) == 1 else None
 
     def _result(self, value: Value) -> jax.Array:
         if value not in self.host and self._goes_home(value):
@@ -173,7 +201,8 @@ class Emitter:
 
     def _tie(self, values: Iterable[Value], pending: Sequence[_Pending]) -> None:
         """Puts these values and tokens in one barrier, with all that has been waited for."""
-        places = [(self.device, x) for x in dict.fromkeys([*values, *self.finished])]
+        values = (x for x in dict.fromkeys([*values, *self.finished]) if x not in self.untied)
+        places = [(self.device, x) for x in values]
         places += [(self.host, x) for x in self.finished]
         places = [(arrays, x) for arrays, x in places if x in arrays and _can_tie(arrays[x])]
         pending = list(dict.fromkeys(pending))
@@ -385,6 +414,7 @@ class Emitter:
                         if (array := started.written_gradient(k)) is not None:
                             self.reused[group[i].inputs[0]] = array
                     values = [x for i in bucket for x in group[i].outputs]
+                    self.untied.update(group[i].outputs[-1] for i in bucket[1:])
                     self.pending.append(_Pending(started, values, end))
                     if end <= self.boundary or not started.update.pending:
                         self._finish(self.pending[-1:])
