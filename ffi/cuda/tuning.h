@@ -20,7 +20,7 @@ template <class P>
 constexpr Tuning tuning_of(Kind kind) {
   if (kind == Kind::kAny) return {4, 5, 1, 1, 264};
   if (kind == Kind::kInt8) return {4, 5, 2, 1, 396};
-  if (has_codes(kind)) return {8, 5, 3, 1, 396};
+  if (is_compact(kind)) return {8, 5, 3, 1, 396};
   if (kind == Kind::kBfloat16 && !kAppliesRule<P>) return {8, 8, 3, 3, 96};
   if (kind == Kind::kBfloat16) return {4, 4, 2, 1, 96};
   if (std::is_same_v<P, FinishPass>) return {4, 8, 0, 1, 48};

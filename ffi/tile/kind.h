@@ -103,9 +103,7 @@ void visit(Kind kind, Visitor visitor) {
     if (kind == Kind::kInt8) return visitor(integral_constant<Kind, Kind::kInt8>{});
   }
   if constexpr (std::is_same_v<P, UpdatePass<Adam>> || std::is_same_v<P, UpdatePass<Lion>>) {
-#ifndef __CUDACC__  // A GPU takes this kind with its kernel for any kind.
     if (kind == Kind::kHalves) return visitor(integral_constant<Kind, Kind::kHalves>{});
-#endif
     if (kind == Kind::kHalfInt8) return visitor(integral_constant<Kind, Kind::kHalfInt8>{});
     if (kind == Kind::kSmallest) return visitor(integral_constant<Kind, Kind::kSmallest>{});
   }

@@ -15,6 +15,8 @@ struct Formats {
 };
 constexpr Formats kFormats[] = {{kFloat32, kAbsent, kFloat32, kFloat32},
                                 {kBfloat16, kFloat32, kFloat32, kFloat32},
+                                {kBfloat16, kBfloat16, kBfloat16, kBfloat16},
+                                {kBfloat16, kAbsent, kBfloat16, kBfloat16},
                                 {kFloat32, kAbsent, kSignedCodes, kRootCodes},
                                 {kBfloat16, kBfloat16, kSignedCodes, kRootCodes},
                                 {kBfloat16, kAbsent, kSignedCodes, kRootCodes},
