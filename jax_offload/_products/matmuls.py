@@ -1,4 +1,4 @@
-"""Replaces a step's ragged products and picks, and puts the chosen products in float8."""
+"""Replaces a step's ragged products and scatters, and puts the chosen products in float8."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
@@ -8,6 +8,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from jax_offload._products.float8 import ACCURATE, FAST, Matrices, product_p, quantize_p
 from jax_offload._products.grouped import with_grouped_products
 from jax_offload._products.picks import with_comparisons
+from jax_offload._products.row_sums import with_row_sums
 from jax_offload._products.sites import Site, replaced
 from jax_offload._products.weights import Found, Products
 
@@ -42,7 +43,7 @@ def with_products(
     jaxpr: ClosedJaxpr, paths: Sequence[str], matmuls: Matmuls
 ) -> tuple[ClosedJaxpr, dict[str, Choice]]:
     """The new program, and the choice for each weight by its path."""
-    jaxpr = with_comparisons(with_grouped_products(jaxpr))
+    jaxpr = with_row_sums(with_comparisons(with_grouped_products(jaxpr)))
     if matmuls is None:
         return jaxpr, {}
     products, choices, chosen = Products(jaxpr), dict[str, Choice](), dict[Site, Found]()

@@ -24,6 +24,7 @@ from jax_offload._graph.operations import Equation
 from jax_offload._graph.row_rules import ATTENTION
 from jax_offload._products.grouped import suits_hopper
 from jax_offload._products.primitives import HOPPER
+from jax_offload._products.row_sums import RowSums
 from jax_offload._schedule.hardware import Hardware
 from jax_offload._schedule.leaves import LeafOperation
 
@@ -133,6 +134,8 @@ class Costs:
             return self._of_product(node) if isinstance(operation, Equation) else Cost(0, 0)
         if node.name == QUANTIZE:  # which may read its operand twice
             return Cost(0, self.moving(sum(map(self.nbytes, (*2 * node.inputs, node.outputs[0])))))
+        if isinstance(operation, RowSums):  # whose sums have twice the bytes of a table or its rows
+            return Cost(2 * min(map(self.nbytes, node.inputs[::2])) * self.on_gpu, 0)
         if self.kind(node) is Kind.CHEAP or node.name == "pallas_call":
             return Cost(0, 0)
         bodies = [Numbering().graph(closed(x)) for x in jaxprs_in_params(eqn.params)]

@@ -284,10 +284,14 @@ class Program:
         """XLA's rematerialisation counts host memory against the card, and would undo the plan.
 
         Tuning products takes minutes and memory, and cuBLAS's own choice is as fast for large ones.
+        To merge products that share an operand, XLA would copy their weights and gradients.
         """
         if not self.on_gpu:
             return dict(given)
-        options: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
+        options: dict[str, Any] = {
+            "xla_gpu_enable_triton_gemm": False,
+            "xla_gpu_dot_merger_threshold_mb": 0,
+        }
         primitives = (x for eqn in self.traced.jaxpr.eqns for x in primitives_in(eqn))
         convolves = any(x.name == "conv_general_dilated" for x in primitives)
         if is_compile_only(self.device) or not convolves:
