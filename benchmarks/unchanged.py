@@ -132,11 +132,9 @@ CASES = [
             matmuls=matmuls,
             micro_batch=micro_batch,
         )
-        for name, model, tokens, micro_batch in [
-            ("7B", QWEN_25_7B, 131072, 8192),
-            ("14B", QWEN_25_14B, 131072, 8192),
-        ]
-        for matmuls in (None, "float8")
+        # The largest micro-batches of which no product is computed twice.
+        for name, model, micro_batch in [("7B", QWEN_25_7B, 8192), ("14B", QWEN_25_14B, 2048)]
+        for matmuls, tokens in [(None, 131072), ("float8", 262144)]
     ),
     Case("8B, one row", "80GB", 524288, model=dataclasses.replace(LLAMA_3_8B, context=524288)),
 ]
@@ -218,19 +216,20 @@ def timed(
         times.append(time.perf_counter() - start)
         losses.append(float(loss))
 
-    for _ in range(WARM_UP):
+    for _ in range(1 if schedule.step_seconds > 9 else WARM_UP):
         call()
     rates = link.measure()
-    while sum(times[WARM_UP:]) < 6:
+    times.clear()
+    while sum(times) < 6:
         call()
-    seconds, rates = statistics.median(times[WARM_UP:]), link.mean(rates, link.measure())
+    seconds, rates = statistics.median(times), link.mean(rates, link.measure())
     return [
         f"{tokens / seconds:,.0f}",
         f"{seconds:.3f}",
         f"{schedule.step_seconds:.3f}",
         f"{schedule.device_bytes / 1e9:.1f}",
         f"{schedule.host_bytes / 1e9:.1f}",
-        kernel_milliseconds(call) if seconds < 30 else "",
+        kernel_milliseconds(call) if seconds < 40 else "",
         str(rates),
         ", ".join(f"{x:.2f}" for x in losses),
     ]

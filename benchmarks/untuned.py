@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import gc
-import itertools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -29,7 +29,7 @@ THREE_BILLION = Llama(
 class Untuned(Case):
     """Both sides have a global clip. optax keeps its state in the weights' type, with no master."""
 
-    memory: str | None = None
+    memory: str | None = "70GB"
     dtype: str = "bfloat16"
     has_muon: bool = False
     is_plain: bool = False
@@ -67,7 +67,7 @@ class Untuned(Case):
             return carry, loss
 
         run(2)
-        return [median_seconds(functools.partial(run, n), 3) / n for n in (1, 10)]
+        return [median_seconds(functools.partial(run, n), 3) / n for n in (1, 5)]
 
 
 CASES = [
@@ -88,8 +88,10 @@ WAYS: dict[str, dict[str, Any]] = {
 def untuned() -> None:
     columns = "Model", "Tokens", "Way", "Waited for, ms", "In a row, ms"
     table = Table("Steps that fit as they are", *columns)
-    for case, way in itertools.product(CASES, WAYS):
+    sides = [(way, dataclasses.replace(case, **WAYS[way])) for case in CASES for way in WAYS]
+    with ThreadPoolExecutor() as pool:
+        steps = list(pool.map(Untuned.compiled, (side for _, side in sides)))
+    for (way, side), step in zip(sides, steps, strict=True):
         gc.collect()
-        side = dataclasses.replace(case, **WAYS[way])
-        cells = (f"{1e3 * x:.1f}" for x in side.seconds(side.compiled()))
-        table.row(case.name, f"{case.tokens:,}", way, *cells)
+        cells = (f"{1e3 * x:.1f}" for x in side.seconds(step))
+        table.row(side.name, f"{side.tokens:,}", way, *cells)
