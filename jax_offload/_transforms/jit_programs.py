@@ -21,7 +21,6 @@ from jax_offload._core.compat import (
     is_ref,
     shape_dtype_struct,
 )
-from jax_offload._core.jaxprs import primitives_in
 from jax_offload._core.sharding import addressable_bytes
 from jax_offload._core.types import Leaf, PyTree
 from jax_offload._graph.dataflow import Dataflow
@@ -34,6 +33,7 @@ from jax_offload._schedule.costs import Machine
 from jax_offload._schedule.hardware import Hardware
 from jax_offload._schedule.machine import hardware_of, splits_of
 from jax_offload._schedule.rewrite import Planned, Rewriter
+from jax_offload._transforms import jit_options
 from jax_offload._transforms.arguments import argument_names, noting_causes, trace
 from jax_offload._transforms.chains import require_sound_chains
 from jax_offload._transforms.jit_calls import (
@@ -257,12 +257,18 @@ class Program:
             for k, x, skipped in zip(replaced, given, self._skipped, strict=True)
             if skipped is None
         ]
-        options["compiler_options"] = self._compiler_options(options.get("compiler_options") or {})
+        asked = options.get("compiler_options") or {}
+        may_tune = self.on_gpu and not is_compile_only(self.device)
+        tunes = may_tune and jit_options.gains_by_tuning(self.traced.jaxpr, asked)
+        if self.on_gpu:
+            options["compiler_options"] = jit_options.for_a_gpu(asked, tunes=tunes)
         run.__name__ = self.name
         jitted = jax.jit(run, out_shardings=as_tree(outputs), **self.donation, **options)
         args, kwargs = self.structure.unflatten(self.shapes)
         self.lowered = jitted.lower(*args, **kwargs)
-        self.compiled = self.lowered.compile()
+        self.compiled = (
+            jit_options.tuned_if_possible(self.lowered) if tunes else self.lowered.compile()
+        )
         memory: Any = self.compiled.memory_analysis()
         self.temporary_bytes: int = memory.temp_size_in_bytes
         # What else a call allocates. If it donates nothing, it loses nothing by a lack of that.
@@ -279,25 +285,6 @@ class Program:
             return given or places[replaced]
         # A device that only compiles does not report a result's memory, which JAX would check.
         return None if is_compile_only(self.device) else in_host_memory(given or places[replaced])
-
-    def _compiler_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """XLA's rematerialisation counts host memory against the card, and would undo the plan.
-
-        Tuning products takes minutes and memory, and cuBLAS's own choice is as fast for large ones.
-        To merge products that share an operand, XLA would copy their weights and gradients.
-        """
-        if not self.on_gpu:
-            return dict(given)
-        options: dict[str, Any] = {
-            "xla_gpu_enable_triton_gemm": False,
-            "xla_gpu_dot_merger_threshold_mb": 0,
-        }
-        primitives = (x for eqn in self.traced.jaxpr.eqns for x in primitives_in(eqn))
-        convolves = any(x.name == "conv_general_dilated" for x in primitives)
-        if is_compile_only(self.device) or not convolves:
-            options["xla_gpu_autotune_level"] = 0
-        disabled = filter(None, [given.get("xla_disable_hlo_passes"), "rematerialization"])
-        return options | dict(given) | {"xla_disable_hlo_passes": ",".join(disabled)}
 
     def run(
         self, args: Sequence[PyTree], kwargs: Mapping[str, PyTree], leaves: Sequence[Leaf]

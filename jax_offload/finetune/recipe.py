@@ -66,10 +66,8 @@ class Recipe:
 
     @property
     def compiler_options(self) -> dict[str, Any]:
-        if self.deterministic:  # or a GPU would sum the embedding's gradient in any order
-            return {"xla_gpu_deterministic_ops": True}
-        # Muon's products are much slower with the kernels that cuBLAS picks untuned.
-        return {"xla_gpu_autotune_level": 4} if self.optimizer == "muon" else {}
+        """A GPU would otherwise sum the embedding's gradient in any order."""
+        return {"xla_gpu_deterministic_ops": True} if self.deterministic else {}
 
     def applied_to(self, model: Model) -> Model:
         kernel = Kernel.of(jax.devices()[0], self.deterministic)
