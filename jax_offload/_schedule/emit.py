@@ -121,9 +121,12 @@ class Emitter:
             if k == 0 or k in busy or passes[k] is None or passes[k] is not passes[first]:
                 first = k
                 continue
-            fields = "nodes", "inputs", "outputs"
-            both = {x: [*getattr(stages[first], x), *getattr(stage, x)] for x in fields}
-            stages[first] = stages[first]._replace(**both)
+            taker = stages[first]
+            stages[first] = taker._replace(
+                nodes=taker.nodes + stage.nodes,
+                inputs=taker.inputs + stage.inputs,
+                outputs=taker.outputs + stage.outputs,
+            )
             stages[k] = stage._replace(nodes=[], inputs=[], outputs=[])
         return stages
 
