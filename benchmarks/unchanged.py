@@ -20,6 +20,7 @@ import jax.numpy as jnp
 import link
 import optax
 from harness import Table, median_seconds
+from jaxlib._profiler import ProfilerSession
 from scanned_llama import (
     LAYER_AXES,
     LLAMA_3_8B,
@@ -70,6 +71,11 @@ class Case:
     def init(self) -> tuple[Params, Any]:
         params = self.model.init() if self.is_scanned else self.model.init_as_list()
         return params, self.tx.init(params)
+
+    def takes_over_from(self, other: "Case") -> bool:
+        """A loop over micro-batches needs most of the pool in one piece, so it starts anew."""
+        fields = "model", "is_scanned", "remainder", "clips_globally"
+        return not self.micro_batch and all(getattr(self, x) == getattr(other, x) for x in fields)
 
     def plain_loss(self, params: Params, batch: jax.Array) -> jax.Array:
         """A list of layers, with no checkpoint and whole logits."""
@@ -142,16 +148,17 @@ CASES = [
 
 def kernel_milliseconds(call: Callable[[], Any]) -> str:
     """Of one call, by kind. Do this last: ending JAX's profiler can break a later launch."""
-    kinds = collections.Counter[str]()
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder):
-            call()
-        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    kinds, kernels = collections.Counter[str](), collections.Counter[str]()
+    options = jax.profiler.ProfileOptions()
+    options.host_tracer_level = options.python_tracer_level = 0
+    session = ProfilerSession(options)  # `jax.profiler.trace` would also write each event as JSON
+    call()
+    profile = session.stop_and_get_profile_data()
     lines = (x for plane in profile.planes if "/device:GPU" in plane.name for x in plane.lines)
     for event in (x for line in lines if line.name.startswith("Stream") for x in line.events):
-        kind = "waits" if "join" in event.name else None
-        kind = kind or next(name for name, words in KINDS.items() if re.search(words, event.name))
-        kinds[kind] += round(event.duration_ns)
+        kernels[event.name] += round(event.duration_ns)
+    for name in (x for x in kernels if "join" not in x):
+        kinds[next(k for k, words in KINDS.items() if re.search(words, name))] += kernels[name]
     return ", ".join(f"{kind} {kinds[kind] / 1e6:.0f}" for kind in KINDS if kind != "link")
 
 
@@ -196,8 +203,7 @@ def measure(numbers: Sequence[int]) -> None:
         carry: list[Any] = []
         for k, (case, seconds) in enumerate(zip((CASES[x] for x in numbers), first, strict=True)):
             step, schedule, cached = case.planned()
-            before = CASES[numbers[k - 1]]
-            if not carry or (case.model, case.is_scanned) != (before.model, before.is_scanned):
+            if not carry or not case.takes_over_from(CASES[numbers[k - 1]]):
                 carry.clear()
                 gc.collect()
                 carry += schedule.create(case.init)

@@ -29,7 +29,7 @@ THREE_BILLION = Llama(
 class Untuned(Case):
     """Both sides have a global clip. optax keeps its state in the weights' type, with no master."""
 
-    memory: str | None = "70GB"
+    memory: str | None = "58GB"
     dtype: str = "bfloat16"
     has_muon: bool = False
     is_plain: bool = False
