@@ -53,7 +53,8 @@ def create(
     pieces, room = _Pieces(flow, traced.arguments), device_bytes // 4
     leaves: dict[int, Any] = {}
     waiting = collections.deque[tuple[Future[jax.Array], int]]()
-    # Those for the host come first, while the device is empty.
+    # Those for the host come first, and are gone before any is made that stays on the device. That
+    # would lie above their gap, and split the room that the step's temporaries need in one piece.
     with ThreadPoolExecutor(pinned.THREADS) as pool:
         for k in sorted(range(len(pairs)), key=lambda k: places[k].memory_kind != "pinned_host"):
             value, place = pairs[k]
@@ -62,11 +63,12 @@ def create(
                 value.aval.dtype,
                 value.nbytes // place.num_devices,
             )
-            while waiting and sum(size for _, size in waiting) + nbytes > room:
+            stays = place.memory_kind != "pinned_host"
+            while waiting and (stays or sum(size for _, size in waiting) + nbytes > room):
                 waiting.popleft()[0].result()
             if _is_new_state(value):
                 leaves[k] = pool.submit(pinned.zeros, shape, dtype, place, True)
-            elif place.memory_kind != "pinned_host":
+            elif stays:
                 leaves[k] = pieces.whole(value, place)
             elif nbytes > room and (stack := pieces.by_layer(value)):
                 leaves[k] = read_by_layer("A result of init", stack, place, dtype)

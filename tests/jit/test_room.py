@@ -2,6 +2,7 @@
 
 import gc
 import math
+import time
 import weakref
 from unittest import mock
 
@@ -14,7 +15,7 @@ from helpers import ON_GPU, assert_close, on_host, python
 
 import jax_offload as jo
 from jax_offload._memory import compaction
-from jax_offload._transforms import jit_moves, pipelined_programs
+from jax_offload._transforms import create, jit_moves, pipelined_programs
 
 X = np.random.default_rng(0).standard_normal((32, 64, 32), np.float32)
 LAYERS = list(0.1 * np.random.default_rng(1).standard_normal((12, 32, 32), np.float32))
@@ -209,6 +210,32 @@ def test_nor_does_a_pipelined_run_lose_what_its_first_step_had_moved(monkeypatch
     for _ in range(2):
         run, _ = loop.step(run, X)
     assert_close(loop.flush(run).params, by_optax(2), 1e-4)
+
+
+def test_created_weights_that_stay_on_the_device_wait_until_the_others_have_left(monkeypatch):
+    """Or they would lie above those in the pool, and split it."""
+    events, make = [], create._Pieces.whole
+
+    def made(pieces, value, sharding):
+        events.append(("made", value.aval.shape))
+        return make(pieces, value, sharding)
+
+    def pinned_slowly(held, place):
+        time.sleep(0.2)
+        array = jax.device_put(held.pop(), place)
+        events.append(("left", array.shape))
+        return array
+
+    monkeypatch.setattr(create._Pieces, "whole", made)
+    monkeypatch.setattr(create, "_pin_and_free", pinned_slowly)
+    weights = [np.ones(3, np.float32), *LAYERS[:2]]
+    shapes = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.device_put(x).sharding) for x in weights
+    ]
+    shapes[1:] = [x.update(sharding=x.sharding.with_memory_kind("pinned_host")) for x in shapes[1:]]
+    found = create.create(lambda xs: [2 * x for x in xs], [weights], [shapes], 1 << 30)
+    assert events[-1] == ("made", (3,)) and events.count(("left", (32, 32))) == 2
+    assert_close(found, [2 * x for x in weights], 0)
 
 
 def in_a_pool_of_2_gb(code):
