@@ -338,6 +338,8 @@ class StagedStep:
         elif any(isinstance(x, LoopNode) for _, x in movers):
             stacked = sum(nbytes(x) for x in held if x not in in_place)
             cost = self.costs.footprint(steps, [*outputs, *held], in_place=in_place)
+            shared = min(stacked, sum(self._freed_layer_by_layer(x, choices) for x in nodes))
+            cost, stacked = cost._replace(work=cost.work - shared), stacked - shared
         else:
             seeds, cost = self.tiler.choose(nodes, outputs, in_place, level)
 
@@ -369,6 +371,14 @@ class StagedStep:
             turn=turn,
             due=self.stages.due.get(k),
         )
+
+    def _freed_layer_by_layer(self, node: Node, choices: Choices) -> int:
+        """Unlike a scan, unrolled layers give their activations' room to their gradients."""
+        layer = self.layer_of(node) if self.costs.machine.is_unrolled else None
+        if layer is None or not isinstance(node, LoopNode) or node.body.scan is layer.forward:
+            return 0
+        stacks = map(layer.stack_of, layer.saved(choices.kept))
+        return sum(self.costs.nbytes(x) for x in stacks if x not in choices.parked)
 
     def runs_beside(self, update: Node, k: int) -> bool:
         """Whether later stages need not wait for an update that moves its own state."""

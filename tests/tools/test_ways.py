@@ -210,8 +210,8 @@ def test_its_code_moves_the_planned_bytes_of_weights_stored_as_out_by_in():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("index", [2, 6], ids=["bfloat16", "float8"])
-def test_its_times_are_near_those_measured_on_an_h200(index):
+@pytest.mark.parametrize("index", [2, 6, 10], ids=["bfloat16", "float8", "a global clip"])
+def test_its_times_are_near_those_measured_on_a_gpu(index):
     """The benchmark planner_times has more cases."""
     suite = benchmark_module("planner")
     row = suite.MEASURED[index]
