@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.sharding import AxisType
 
 import jax_offload as jo
 from jax_offload._products import row_sums
@@ -49,11 +50,13 @@ def gradient(table, tokens):
     return jax.grad(lambda table: table[tokens].astype(jnp.float32).sum())(table)
 
 
+@pytest.mark.parametrize("kind", [None, AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("length", [8, 4096])
-def test_a_common_token_keeps_all_of_its_gradient(length):
+def test_a_common_token_keeps_all_of_its_gradient(length, kind):
     """In bfloat16, a sum of ones stops at 256."""
     tokens = np.int32([3] * 1024 + [5] * 2).reshape(2, -1)
-    actual = jo.jit(gradient)(jnp.ones((length, 4), "bfloat16"), tokens)
+    with jax.set_mesh(kind and jax.make_mesh((1,), ("x",), (kind,))):
+        actual = jo.jit(gradient)(jnp.ones((length, 4), "bfloat16"), tokens)
     counts = np.bincount(tokens.ravel(), minlength=length)
     np.testing.assert_array_equal(np.float32(actual), np.tile(counts[:, None], 4))
 
