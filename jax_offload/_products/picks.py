@@ -42,12 +42,16 @@ def _has_one_in_each_row(scatter: JaxprEqn) -> bool:
     )
 
 
+def wide_indices(indices: jax.Array, mode: Any, length: int) -> jax.Array:
+    """A scatter's indices as its `mode` takes them, in a type that can hold the axis's `length`."""
+    wide = indices.astype(jnp.int32) if indices.dtype.itemsize < 4 else indices
+    return jnp.clip(wide, 0, length - 1) if mode == jax.lax.GatherScatterMode.CLIP else wide
+
+
 def _compared(scatter: JaxprEqn) -> Any:
     def compared(operand: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
         shape, last = operand.shape, operand.ndim - 1
-        wide = indices.astype(jnp.int32) if indices.dtype.itemsize < 4 else indices
-        if scatter.params["mode"] == jax.lax.GatherScatterMode.CLIP:
-            wide = jnp.clip(wide, 0, shape[last] - 1)
+        wide = wide_indices(indices, scatter.params["mode"], shape[last])
         columns = jax.lax.broadcasted_iota(wide.dtype, shape, last)
         wide, updates = (x.reshape(*shape[:-1], 1) for x in (wide, updates))
         return jnp.where(columns == wide, operand + updates, operand)

@@ -19,6 +19,7 @@ from jax_offload._core.types import Arrays, Lowered
 from jax_offload._graph import axis_rules
 from jax_offload._graph.axis_rules import Slicing
 from jax_offload._graph.operations import Equation
+from jax_offload._products.picks import wide_indices
 from jax_offload._products.primitives import can_call_a_kernel, define
 from jax_offload._products.sites import replaced, sites_in
 
@@ -52,15 +53,13 @@ def _scattered(table: jax.Array, indices: jax.Array, rows: jax.Array, **params: 
     return [jax.lax.scatter_add_p.bind(table, indices, rows, **params)]
 
 
-def in_float32(
+def _in_float32(
     table: jax.Array, indices: jax.Array, rows: jax.Array, *, mode: Any, **_: Any
 ) -> Arrays:
     """The sums take as many rows as the table or the `rows` have, whichever are fewer."""
     length, count = len(table), indices.size
-    rows, at = rows.reshape(count, -1).astype(jnp.float32), indices.reshape(count)
-    at = at.astype(jnp.int32) if at.dtype.itemsize < 4 else at
-    if mode == jax.lax.GatherScatterMode.CLIP:
-        at = jnp.clip(at, 0, length - 1)
+    rows = rows.reshape(count, -1).astype(jnp.float32)
+    at = wide_indices(indices.reshape(count), mode, length)
     at = jnp.where((at >= 0) & (at < length), at, length).astype(jnp.int32)
     if count >= length:
         return [table.astype(jnp.float32).at[at].add(rows, mode="drop").astype(table.dtype)]
@@ -73,7 +72,7 @@ def in_float32(
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: ir.Value, **params: Any) -> Lowered:
-    rule = in_float32 if can_call_a_kernel(ctx) else _scattered
+    rule = _in_float32 if can_call_a_kernel(ctx) else _scattered
     return mlir.lower_fun(rule)(ctx, *operands, **params)
 
 
