@@ -112,6 +112,7 @@ MEASURED = [
     Measured("H100", "8B", 16384, "80GB", "by layer", "float8", 1.183, (44.2, 50.4, 29.0)),
     Measured("H100", "8B", 16384, "80GB", "global", "bfloat16", 1.435, (49.2, 53.3, 32.1)),
     Measured("H100", "8B", 16384, "80GB", "global", "float8", 1.071, (49.1, 52.1, 31.6)),
+    Measured("H100", "8B", 32768, "22GB", "by layer", "float8", 2.270, (49.5, 52.7, 30.9)),
     Measured("H100", "8B", 131072, "22GB", "by layer", "bfloat16", 12.94, (49.8, 51.6, 38.3)),
     Measured("H100", "32B", 16384, "80GB", "by layer", "bfloat16", 6.52, (51.1, 43.5, 28.0)),
     Measured("H100", "32B", 16384, "80GB", "by layer", "float8", 4.60, (43.2, 54.7, 39.7)),

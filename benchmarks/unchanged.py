@@ -129,7 +129,7 @@ CASES = [
     Case("32B, float8, no remainder", "80GB", model=QWEN_25_32B, remainder=None, matmuls="float8"),
     *(
         Case(
-            f"{name}, micro-batches, {matmuls or 'bfloat16'}",
+            f"{name}, {tokens:,} tokens in micro-batches, {matmuls or 'bfloat16'}",
             "80GB",
             tokens,
             model=dataclasses.replace(model, context=1024),
@@ -139,8 +139,11 @@ CASES = [
             micro_batch=micro_batch,
         )
         # The largest micro-batches of which no product is computed twice.
-        for name, model, micro_batch in [("7B", QWEN_25_7B, 8192), ("14B", QWEN_25_14B, 2048)]
-        for matmuls, tokens in [(None, 131072), ("float8", 262144)]
+        for name, model, micro_batch, steps in [
+            ("7B", QWEN_25_7B, 8192, [(None, 131072), ("float8", 262144)]),
+            ("14B", QWEN_25_14B, 2048, [(None, 131072), ("float8", 262144), ("float8", 524288)]),
+        ]
+        for matmuls, tokens in steps
     ),
     Case("8B, one row", "80GB", 524288, model=dataclasses.replace(LLAMA_3_8B, context=524288)),
 ]
@@ -266,7 +269,7 @@ def float8_32b() -> None:
 
 
 def micro_batches() -> None:
-    measure(range(11, 15))
+    measure(range(11, 16))
 
 
 def longest_row() -> None:
@@ -275,7 +278,7 @@ def longest_row() -> None:
 
     # The default is 64, and this is all the host memory that the state leaves.
     os.environ["XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"] = "86"
-    case, columns = CASES[15], ("Device GB", "Host GB", "Planned s", "Computed again")
+    case, columns = CASES[-1], ("Device GB", "Host GB", "Planned s", "Computed again")
     params = h100.like(jax.eval_shape(case.model.init_as_list))
     batch = h100.shaped((1, case.tokens + 1), "int32")
     step = jo.jit(case.train_step, memory=case.memory, host_memory="120GB", donate_argnums=(0, 1))
