@@ -122,8 +122,11 @@ MEASURED = [
 class Planned:
     """The best way that has the case's clip, and a step of the real model with that way's code."""
 
-    def __init__(self, case: Case, hardware: jo.Hardware | str, host_memory: Any = None) -> None:
-        model = dataclasses.replace(from_config(case.config), kernel=Kernel(9.0))
+    def __init__(
+        self, case: Case, hardware: jo.Hardware | str, host_memory: Any = None, stack_size: int = 0
+    ) -> None:
+        model = from_config(case.config)
+        model = dataclasses.replace(model, kernel=Kernel(9.0), stack_size=stack_size)
         limits = dict(device_memory=case.memory, host_memory=host_memory, hardware=hardware)
         settings: Any = case.settings | limits | dict(tokens_per_step=case.tokens, context=CONTEXT)
         self.way = next(
@@ -172,6 +175,21 @@ def planner_memory(cases: Sequence[Case] = CASES) -> None:
             device = host = 0
         cells = _beside(planned.way.device_bytes, device, 1e9)
         table.row(*planned.cells, *cells, *_beside(planned.way.host_bytes, host, 1e9))
+
+
+def planner_lists(cases: Sequence[Case] = CASES) -> None:
+    """Unrolled layers take minutes to compile, so these are beside the scheduler's estimates."""
+    table = _table("The planner's figures for lists of layers", "s", "device GB", "host GB")
+    for planned in (Planned(case, "H100", "125GB", stack_size=1) for case in cases):
+        way, arguments = planned.way, (*jax.eval_shape(planned.init), planned.batch)
+        with h100.with_cudnn():
+            schedule = planned.step.plan(*arguments, hardware="H100")
+        table.row(
+            *planned.cells,
+            *_beside(way.step_seconds, schedule.step_seconds),
+            *_beside(way.device_bytes, schedule.device_bytes, 1e9),
+            *_beside(way.host_bytes, schedule.host_bytes, 1e9),
+        )
 
 
 def planned_seconds(row: Measured) -> float:

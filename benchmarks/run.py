@@ -54,6 +54,7 @@ SUITES = {
     "activations": ("layers", "a GPU"),
     "host_weights": ("layers", "a GPU"),
     "planner": ("planner", "an 80 GB GPU and 128 GiB of host memory"),
+    "planner_lists": ("planner", "a quarter of an hour"),
     "planner_memory": ("planner", "JAX's CUDA plugin and three minutes"),
     "planner_times": ("planner", "nothing"),
     "fsdp_70b": ("meshes", "JAX's CUDA plugin"),

@@ -53,8 +53,13 @@ class Layer:
         self._forward_nodes = set(self.bodies[forward].nodes)
         self._own = {node: i for i, node in enumerate(self._numbering.nodes)}
         again = self.turn(self.backward, ())[0] if self.backward else []
-        again = [x for x in again if x in self._forward_nodes]
-        self.products = [x for x in again if costs.kind(x) is Kind.PRODUCT or is_rounding(x)]
+        # The nodes whose results may be kept. Unrolled layers keep cheap values too.
+        self.optional = [
+            x
+            for x in again
+            if x in self._forward_nodes
+            if costs.machine.is_unrolled or costs.kind(x) is Kind.PRODUCT or is_rounding(x)
+        ]
 
     def _open(self, scan: Node) -> _Body:
         (shared, carried), jaxpr = scan_sections(scan.eqn), scan.eqn.params["jaxpr"]

@@ -14,7 +14,16 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+    Set,
+)
 from typing import Any, NamedTuple
 
 from jax_offload._core.extension import PREFIX
@@ -26,6 +35,7 @@ from jax_offload._schedule.costs import is_rounding
 from jax_offload._schedule.homes import can_copy, can_park
 from jax_offload._schedule.leaves import LeafOperation
 from jax_offload._schedule.nested import sums_of
+from jax_offload._schedule.scan_bodies import Layer
 from jax_offload._schedule.staged import Choices, Estimate, StagedStep
 from jax_offload._schedule.timeline import Reach
 from jax_offload._schedule.units import LoopNode
@@ -48,6 +58,13 @@ class Point(NamedTuple):
     estimate: Estimate
     seconds: float  # A move only adds work, so this is the most of the estimates so far.
     fastest: float  # at the path's start
+    # Where scans stand for unrolled layers, a share of those stay at the point before this one.
+    behind: tuple[float, Estimate] | None = None
+
+    def blended(self, figure: Callable[[Estimate], int]) -> int:
+        """With the layers that are behind."""
+        share, before = self.behind or (0, self.estimate)
+        return round(share * figure(before) + (1 - share) * figure(self.estimate))
 
     @classmethod
     def first(cls, step: StagedStep, estimate: Estimate) -> "Point":
@@ -112,22 +129,25 @@ class Search:
         self._states = {
             x: [step.root(x.inputs[k]) for k in x.operation.state_operands] for x in step.updates
         }
-        self._find_optional_values()
+        self._add_optional_values(step.stages.nodes, step.stages.optional, step.stages.heavy)
+        for layer in self._layers:
+            self._add_optional_values_of(layer)
 
-    def _find_optional_values(self) -> None:
+    def _add_optional_values(
+        self, nodes: Iterable[Node], optional: Set[Value], heavy: Collection[Node]
+    ) -> None:
         """What may be saved is a product's result, or a cheap value that a heavy node reads."""
-        stages, costs = self.step.stages, self.step.costs
-        operands = {x for node in stages.heavy for x in node.inputs}
-        for node in (x for x in stages.nodes if not stages.optional.isdisjoint(x.outputs)):
-            outputs = [x for x in node.outputs if x in stages.optional]
+        costs, operands = self.step.costs, {x for node in heavy for x in node.inputs}
+        for node in (x for x in nodes if not optional.isdisjoint(x.outputs)):
+            outputs = [x for x in node.outputs if x in optional]
             products = {x: None for value in node.inputs for x in self._products.get(value, ())}
             worth = costs.moving(2)
-            if node in stages.heavy:
+            if node in heavy:
                 products = {outputs[0]: None}
                 worth = costs.of_node(node).seconds / self.nbytes(outputs[0])
             elif is_rounding(node):  # and its operand, which would be computed and written again
                 worth = costs.of_node(node).seconds / self.nbytes(outputs[0]) + costs.moving(4)
-            elif node.name == "transpose" and node.inputs[0].source in stages.heavy:
+            elif node.name == "transpose" and node.inputs[0].source in heavy:
                 worth = self._worth.get(node.inputs[0], worth)
             elif operands.isdisjoint(outputs):
                 self._products.update(dict.fromkeys(outputs, products))
@@ -136,7 +156,15 @@ class Search:
             self._worth.update(dict.fromkeys(outputs, worth))
             for value in dict.fromkeys([*products, *outputs]):
                 self._derived[value] += outputs
-        for node in (x for layer in self._layers for x in layer.products):
+
+    def _add_optional_values_of(self, layer: Layer) -> None:
+        costs = self.step.costs
+        if costs.machine.is_unrolled and layer.backward:
+            nodes = layer.turn(layer.backward, ())[0]
+            optional = {x for node in layer.optional for x in node.outputs}
+            self._add_optional_values(nodes, optional, {x for x in nodes if costs.kind(x).is_heavy})
+            return
+        for node in layer.optional:
             self._derived.update(dict.fromkeys(node.outputs, node.outputs))
             worth = costs.of_node(node).seconds / max(1, self.nbytes(node.outputs[0]))
             self._worth.update(dict.fromkeys(node.outputs, worth))
@@ -277,6 +305,8 @@ class Search:
             after = point._replace(estimate=estimate, seconds=seconds)
             if budget.fits(estimate):
                 last, point = self._part_of(move, point, after, budget)
+                if point.behind:  # the budget is full
+                    return point
                 return self._without_needless(choices, earlier, last, point, budget)
             earlier.append(move)
             point, smallest = after, min(smallest, after, key=lambda x: budget.needs(x.estimate))
@@ -349,7 +379,8 @@ class Search:
         share, estimate = count / len(move.members), with_first(count)
         if budget.machine.is_unrolled:  # then only some of the layers would make it
             most = budget.needs(before.estimate)
-            share *= (most - budget.device_bytes) / (most - budget.needs(estimate))
+            made = (most - budget.device_bytes) / (most - budget.needs(estimate))
+            share, after = share * made, after._replace(behind=(1 - made, before.estimate))
         seconds = before.seconds + share * (after.seconds - before.seconds)
         part = move._replace(members=move.members[:count])
         return part, after._replace(estimate=estimate, seconds=seconds)

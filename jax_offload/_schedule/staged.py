@@ -140,8 +140,8 @@ class StagedStep:
         nodes = self.stages.closure(k, own, ())
         values = {x for node in nodes for x in (*node.inputs, *node.outputs)}
         for layer in filter(None, (self.layer_of(node) for node in nodes)):
-            products = [x for node in layer.products for x in node.outputs]
-            values.update(products, map(layer.stack_of, [*layer.saved(()), *products]))
+            optional = [x for node in layer.optional for x in node.outputs]
+            values.update(optional, map(layer.stack_of, [*layer.saved(()), *optional]))
         return frozenset(values | set(map(self.root, values)))
 
     def _split_by_stage(self, chosen: frozenset[Value]) -> list[frozenset[Value]]:
