@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Collection
+from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr
 
@@ -165,35 +166,62 @@ def turns_of(scan: Node, request: Request, budget: Budget) -> Turns:
     return Turns(scan, attempt.search, attempt.first, budget)
 
 
-def within(request: Request, budget: Budget) -> Scheduled:
-    finest = attempt = _Attempt(request, budget)
-    point = attempt.run(budget)
+class _Found(NamedTuple):
+    attempt: _Attempt
+    point: Point
 
-    def tried(other: _Attempt) -> tuple[_Attempt, Point]:
-        both = (attempt, point), (other, other.run(budget))
-        return min(both, key=lambda x: _rank(x[1], budget))
+    @classmethod
+    def by(cls, attempt: _Attempt) -> "_Found":
+        return cls(attempt, attempt.run(attempt.budget))
 
+    def rank(self) -> tuple[float, float]:
+        return _rank(self.point, self.attempt.budget)
+
+    def may_lose_to(self, other: _Attempt) -> bool:
+        """No move makes a step faster than it is where the search begins."""
+        fastest = other.step.estimate(other.first).timeline.seconds
+        return not other.budget.fits(self.point.estimate) or fastest < self.point.seconds
+
+    def or_else(self, other: _Attempt) -> "_Found":
+        return min(self, _Found.by(other), key=_Found.rank) if self.may_lose_to(other) else self
+
+    def or_in_longer_stages(self) -> "_Found":
+        """For a host that is full. They have fewer inputs, and some of those need not be saved."""
+        best, last = self, self.attempt
+        for cuts in (Cuts(2), Cuts(2, spacing=2), Cuts(2, spacing=4)):
+            if last.search.met_the_hosts_limit and not last.step.layers:
+                best = best.or_else(last := last.cut_again(cuts))
+        return best
+
+
+def _best(finest: _Attempt) -> _Found:
+    """Of the step's graph as it is written, and of the others that may be better."""
+    request, budget, found = finest.request, finest.budget, _Found.by(finest)
     # Only if nothing had to give way, since all else that may be saved is worth more.
-    is_roomy = point.estimate.choices == attempt.first
-    if is_roomy and attempt.step.stages.casts and not attempt.step.loops:
-        other = attempt.cut_again(Cuts(saves_casts=True))
+    is_roomy = found.point.estimate.choices == finest.first
+    if is_roomy and finest.step.stages.casts and not finest.step.loops:
+        other = finest.cut_again(Cuts(saves_casts=True))
         if budget.fits(other.step.estimate(other.first)):
-            attempt, point = tried(other)
+            found = found.or_else(other)
     if hoisted := with_weights_rounded_once(request.jaxpr):
-        attempt, point = tried(_Attempt(request._replace(jaxpr=hoisted), budget))
+        found = found.or_else(_Attempt(request._replace(jaxpr=hoisted), budget))
+    (attempt, point), found = found, found.or_in_longer_stages()
     # A second backward pass can be quicker than the gradients' way over the link.
     if (
         not request.recompute
         and attempt.lacks_room_for_gradients(point)
         and _is_known(request.jaxpr)
+        and found.may_lose_to(twice := _Attempt(attempt.request._replace(recompute=True), budget))
     ):
-        attempt, point = tried(_Attempt(attempt.request._replace(recompute=True), budget))
-    # For a host that is full: longer stages have fewer inputs, and some of those need not be saved.
-    for cuts in (Cuts(2), Cuts(2, spacing=2), Cuts(2, spacing=4)):
-        if attempt.search.met_the_hosts_limit and not attempt.step.layers:
-            attempt, point = tried(attempt.cut_again(cuts))
+        found = min(found, _Found.by(twice).or_in_longer_stages(), key=_Found.rank)
+    attempt, point = found
     if attempt.may_need_parts(point) and (in_parts := with_experts_in_parts(request.jaxpr)):
-        attempt, point = tried(_Attempt(attempt.request._replace(jaxpr=in_parts), budget))
+        found = found.or_else(_Attempt(attempt.request._replace(jaxpr=in_parts), budget))
+    return found
+
+
+def within(request: Request, budget: Budget) -> Scheduled:
+    attempt, point = _best(finest := _Attempt(request, budget))
     is_short = not budget.fits(point.estimate)
     # The estimate is too high if it is not known how the step is split, or if it holds a step.
     is_sure = not budget.machine.splits.are_unknown and not any(

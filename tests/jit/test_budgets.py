@@ -224,6 +224,28 @@ def test_a_full_host_holds_attentions_results_and_not_what_is_cheaper_to_compute
     assert lowered.as_text().count("@__cudnn$fmhaSoftmax(") == model.layers
 
 
+@pytest.mark.slow
+def test_a_full_host_saves_fewer_inputs_before_it_takes_a_second_backward_pass(monkeypatch):
+    """The layers' inputs take 8.6 GB, and the gradients 4.3. A second pass would add 60%."""
+
+    def loss(params, x):
+        for up, down in params:
+            x += jnp.tanh(x @ up) @ down
+        return jnp.mean(x.astype(jnp.float32) ** 2)
+
+    shaped = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.bfloat16)
+    params = [(shaped((2048, 16384)), shaped((16384, 2048)))] * 32
+    tx = jo.adamw(1e-3, max_grad_norm=1.0, offload=COMPACT)
+
+    def seconds(pool):
+        monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", pool)
+        step = jo.jit(step_of(loss, tx), memory="3GB", host_memory="100GB", **DONATION)
+        arguments = params, jo.abstract_state(tx, params), shaped((65536, 2048))
+        return step.plan(*arguments, hardware="H100").step_seconds
+
+    assert 1 < seconds("12") / seconds("64") < 1.4
+
+
 def test_a_weight_is_cast_once_if_there_is_room_to_save_the_cast():
     def loss(params, x):
         for w in params:
