@@ -184,9 +184,10 @@ class Stages:
                 seen.add(node)
         passes = itertools.groupby(self.heavy, lambda x: is_transposed(x.eqn))
         for number, (is_backward, heavy) in enumerate(passes):
-            run, made, own = [], set[Value](), set[Value]()
+            run, made = [], set[Value]()
             for anchor in heavy:
                 nodes = [*self._upstream(anchor.inputs, seen), anchor]
+                early = self._for_scalars(nodes) if number and anchor.name in _LOOPS else ()
                 # A barrier before its transpose would make XLA compute a product in another order.
                 after = [user for x in anchor.outputs for user in users[x]]
                 nodes += after if [x.name for x in after] == ["transpose"] else []
@@ -200,9 +201,8 @@ class Stages:
                         run.append(node)
                     elif made.isdisjoint(node.inputs) and self._may_float(node):
                         self._floating.add(node)
-                    elif is_backward or not number or not self._can_go_first(node, own):
+                    elif node not in early:
                         run.append(node)
-                        own.update(node.outputs)
                         made.update(filter(self.is_large, node.outputs))
             yield is_backward, run
 
@@ -211,13 +211,19 @@ class Stages:
             return False
         return self._may_float(node) and node.outputs[0].nbytes < node.inputs[0].nbytes
 
-    def _can_go_first(self, node: Node, own: set[Value]) -> bool:
-        """Whether it is small and needs none of a pass's `own` values.
+    def _for_scalars(self, nodes: Sequence[Node]) -> set[Node]:
+        """Of a loop and the nodes before it, those that lead only to small values.
 
-        So is a loss that a loop of updates checks. The logits must not wait for that loop.
+        Such is a loss that the loop's updates check. The logits must not wait for that loop.
         """
-        is_small = node not in self.heavy and not any(map(self.is_large, node.outputs))
-        return is_small and own.isdisjoint(node.inputs)
+        found, for_arrays = set[Node](), set[Value]()
+        for node in reversed(nodes):
+            is_needed = any(self.is_large(x) and x in for_arrays for x in node.outputs)
+            if is_needed or node in self.heavy or is_transposed(node.eqn):
+                for_arrays.update(node.inputs)
+            else:
+                found.add(node)
+        return found
 
     def _may_float(self, node: Node) -> bool:
         is_cheap = self.costs.kind(node) is Kind.CHEAP and node not in self.heavy

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from model_configs import LLAMA_3_8B, QWEN3_32B
+from model_configs import GEMMA4_12B, LLAMA_3_8B, QWEN3_32B
 from run_folders import read
 from tiny_llama import CONFIG, arguments, finetune, load, write_byte_tokenizer, write_model
 
@@ -89,6 +89,14 @@ def test_the_logits_do_not_wait_for_the_updates_that_check_the_loss(on_an_h100):
     chooser = planner(LLAMA_3_8B | {"num_hidden_layers": 4}, *flags)
     text = compiled(chooser, chooser.for_a_new_run()).as_text()
     assert ",128256]" in text and "[4,4096,128256]" not in text
+
+
+@pytest.mark.slow
+def test_the_logits_do_not_wait_for_a_loop_of_updates_behind_a_lone_layer(on_an_h100):
+    """Gemma's sixth layer is unlike those before it. The logits would take 17 GB."""
+    flags = "--batch=32", "--context=1024", "--clip=by-layer", "--moments=int8", "--remainder=int8"
+    chooser = planner(GEMMA4_12B | {"num_hidden_layers": 6}, *flags, "--device-memory=16GB")
+    assert chooser.for_a_new_run().step.recipe.accumulate == 1
 
 
 def choose(monkeypatch, seconds, *flags, saved=None, config=CONFIG):
