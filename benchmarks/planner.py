@@ -1,6 +1,8 @@
 """The planner's predictions, beside the step that its own code gives."""
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import time
 from collections.abc import Iterator, Sequence
@@ -9,6 +11,7 @@ from unittest import mock
 
 import h100
 import jax
+import jax.numpy as jnp
 import link
 import numpy as np
 import optax
@@ -115,7 +118,7 @@ MEASURED = [
     Measured("H100", "8B", 32768, "22GB", "by layer", "float8", 2.270, (49.5, 52.7, 30.9)),
     Measured("H100", "8B", 131072, "22GB", "by layer", "bfloat16", 12.94, (49.8, 51.6, 38.3)),
     Measured("H100", "32B", 16384, "80GB", "by layer", "bfloat16", 6.52, (51.1, 43.5, 28.0)),
-    Measured("H100", "32B", 16384, "80GB", "by layer", "float8", 4.60, (43.2, 54.7, 39.7)),
+    Measured("H100", "32B", 16384, "80GB", "by layer", "float8", 4.554, (43.4, 48.9, 29.0)),
 ]
 
 
@@ -123,15 +126,20 @@ class Planned:
     """The best way that has the case's clip, and a step of the real model with that way's code."""
 
     def __init__(
-        self, case: Case, hardware: jo.Hardware | str, host_memory: Any = None, stack_size: int = 0
+        self,
+        case: Case,
+        hardware: jo.Hardware | str,
+        host_memory: Any = None,
+        is_unrolled: bool = False,
     ) -> None:
         model = from_config(case.config)
-        model = dataclasses.replace(model, kernel=Kernel(9.0), stack_size=stack_size)
+        model = dataclasses.replace(model, kernel=Kernel(9.0), stack_size=int(is_unrolled))
+        shapes = model.abstract()
+        if is_unrolled:  # each layer is a stack of one
+            shapes = jax.eval_shape(functools.partial(jax.tree.map, jnp.squeeze), shapes)
         limits = dict(device_memory=case.memory, host_memory=host_memory, hardware=hardware)
         settings: Any = case.settings | limits | dict(tokens_per_step=case.tokens, context=CONTEXT)
-        self.way = next(
-            x for x in jo.plan(model.abstract(), **settings).ways if x.clip == case.clip
-        )
+        self.way = next(x for x in jo.plan(shapes, **settings).ways if x.clip == case.clip)
 
         def train_step(params: Any, state: Any, batch: jax.Array) -> Any:
             loss, grads = jax.value_and_grad(model.loss)(params, batch)
@@ -140,6 +148,7 @@ class Planned:
         names: dict[str, Any] = dict(jax=jax, jo=jo, optax=optax, train_step=train_step)
         exec(self.way.code, names := names | dict(params=model.abstract()))
         self.model, self.tx, self.step = model, names["tx"], names["step"]
+        self.train_step = train_step
         shape = case.tokens // CONTEXT, CONTEXT + 1
         self.batch = np.random.default_rng(0).integers(model.vocabulary, size=shape, dtype=np.int32)
         words = [case.clip, self.way.offload.moments, *map(str, case.settings.values())]
@@ -149,9 +158,15 @@ class Planned:
         return (params := self.model.random(jax.random.key(0))), self.tx.init(params)
 
 
-def _beside(predicted: float, found: float, unit: float = 1) -> Iterator[str]:
-    yield f"{predicted / unit:.3g}"
-    yield from (f"{found / unit:.3g}", f"{predicted / found - 1:+.1%}") if found else ("no fit", "")
+def _beside(predicted: float, found: float) -> Iterator[str]:
+    yield f"{predicted:.3g}"
+    yield from (f"{found:.3g}", f"{predicted / found - 1:+.1%}") if found else ("no fit", "")
+
+
+def _figures(way: jo.Way, device_gb: float, host_gb: float, seconds: float) -> Iterator[str]:
+    yield from _beside(way.device_bytes / 1e9, device_gb)
+    yield from _beside(way.host_bytes / 1e9, host_gb)
+    yield from _beside(way.step_seconds, seconds)
 
 
 def _table(title: str, *figures: str) -> Table:
@@ -165,34 +180,39 @@ def compiled_for_an_h100(planned: Planned) -> jo.Schedule:
         return planned.step.plan(*arguments)
 
 
-def planner_memory(cases: Sequence[Case] = CASES) -> None:
-    table = _table("The planner's bytes, beside those compiled for an H100", "device GB", "host GB")
-    for planned in (Planned(case, "H100", "125GB") for case in cases):
+def planner_memory(cases: Sequence[Case] = CASES, is_unrolled: bool = False) -> None:
+    title = "The planner's figures, beside those of the step compiled for an H100"
+    table = _table(title, "device GB", "host GB", "s")
+    for planned in (Planned(case, "H100", "125GB", is_unrolled) for case in cases):
         try:
             schedule = compiled_for_an_h100(planned)
-            device, host = schedule.device_bytes, schedule.host_bytes
+            found = schedule.device_bytes / 1e9, schedule.host_bytes / 1e9, schedule.step_seconds
         except MemoryError:
-            device = host = 0
-        cells = _beside(planned.way.device_bytes, device, 1e9)
-        table.row(*planned.cells, *cells, *_beside(planned.way.host_bytes, host, 1e9))
+            found = 0, 0, 0
+        table.row(*planned.cells, *_figures(planned.way, *found))
 
 
-def planner_lists(cases: Sequence[Case] = CASES) -> None:
-    """Unrolled layers take minutes to compile, so these are beside the scheduler's estimates."""
-    table = _table("The planner's figures for lists of layers", "s", "device GB", "host GB")
-    for planned in (Planned(case, "H100", "125GB", stack_size=1) for case in cases):
-        way, arguments = planned.way, (*jax.eval_shape(planned.init), planned.batch)
-        with h100.with_cudnn():
-            schedule = planned.step.plan(*arguments, hardware="H100")
-        table.row(
-            *planned.cells,
-            *_beside(way.step_seconds, schedule.step_seconds),
-            *_beside(way.device_bytes, schedule.device_bytes, 1e9),
-            *_beside(way.host_bytes, schedule.host_bytes, 1e9),
-        )
+def planner_lists() -> None:
+    """Unrolled layers take minutes to compile, so it has every other case."""
+    planner_memory(CASES[::2], is_unrolled=True)
 
 
-def planned_seconds(row: Measured) -> float:
+def planner_hosts(cases: Sequence[Case] = CASES[::2]) -> None:
+    """Whether the host's bytes of a plan are enough for a list, which takes more if it may."""
+    table = _table("Lists of layers that are held to 1.1 of the planned host's bytes", "s")
+    for case in cases:
+        planned = Planned(case, "H100", "125GB", is_unrolled=True)
+        held = dict(memory=case.memory, host_memory=f"{1.1 * planned.way.host_bytes:.0f} B")
+        matmuls = case.settings.get("matmuls")
+        step = jo.jit(planned.train_step, donate_argnums=(0, 1), matmuls=matmuls, **held)
+        seconds = 0.0
+        with h100.with_cudnn(), contextlib.suppress(MemoryError):
+            arguments = *jax.eval_shape(planned.init), planned.batch
+            seconds = step.plan(*arguments, hardware="H100").step_seconds
+        table.row(*planned.cells, *_beside(planned.way.step_seconds, seconds))
+
+
+def planned_way(row: Measured) -> jo.Way:
     """From the card's data sheet and the row's own link, in the row's own format."""
     names, (model, remainder) = ("to_device", "to_host", "both_ways"), SHAPES[row.shape]
     rates: Any = {name: 1e9 * x for name, x in zip(names, row.link, strict=True)}
@@ -206,14 +226,14 @@ def planned_seconds(row: Measured) -> float:
             matmuls=row.matmuls,
             hardware=dataclasses.replace(card_hardware(row.card), **rates),
         ).ways
-    return next(x for x in ways if x.clip == row.clip).step_seconds
+    return next(x for x in ways if x.clip == row.clip)
 
 
 def planner_times() -> None:
     table = _table("The planner's times, beside those measured", "s")
     for row in MEASURED:
         way = ", ".join([row.card, row.layers, row.clip, row.matmuls])
-        cells = _beside(planned_seconds(row), row.seconds)
+        cells = _beside(planned_way(row).step_seconds, row.seconds)
         table.row(row.shape, f"{row.tokens:,}", row.memory, way, *cells)
 
 

@@ -210,12 +210,17 @@ def test_its_code_moves_the_planned_bytes_of_weights_stored_as_out_by_in():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("index", [2, 6, 10], ids=["bfloat16", "float8", "a global clip"])
-def test_its_times_are_near_those_measured_on_a_gpu(index):
+@pytest.mark.parametrize(
+    ("index", "device_bytes"),
+    [(2, 20.1e9), (6, 21.0e9), (10, 75.1e9)],
+    ids=["bfloat16", "float8", "a global clip"],
+)
+def test_its_figures_for_a_list_are_near_those_measured_on_a_gpu(index, device_bytes):
     """The benchmark planner_times has more cases."""
     suite = benchmark_module("planner")
-    row = suite.MEASURED[index]
-    assert suite.planned_seconds(row) == pytest.approx(row.seconds, rel=0.1)
+    way = suite.planned_way(row := suite.MEASURED[index])
+    assert way.step_seconds == pytest.approx(row.seconds, rel=0.1)
+    assert way.device_bytes == pytest.approx(device_bytes, rel=0.1)
 
 
 @pytest.fixture

@@ -140,6 +140,8 @@ def _assumptions(work: Workload) -> Iterator[str]:
             f"JAX takes 75% of a card unless {POOL_VARIABLE} says otherwise, and a step takes at "
             "most 95% of that. Set it to 0.96 if no other program uses the card."
         )
+    if work.hardware.device_memory is not None:
+        yield "If the host has room, a real step may pin more of it to be a little faster."
     if work.why_not_int8:
         yield work.why_not_int8
 
